@@ -17,7 +17,15 @@ __all__ = [
 
 
 class ParamregError(Exception):
-    """A problem the user can mend. The command line prints these without a traceback."""
+    """A problem the user can mend. The command line prints these without a traceback.
+
+    ``key`` is the path of the setting at fault, such as ``"betas[0]"`` or ``"train.steps"``,
+    counted from the object that raised. It is empty if no one setting is.
+    """
+
+    def __init__(self, *args: object, key: str = "") -> None:
+        super().__init__(*args)
+        self.key = key
 
 
 class ConfigError(ParamregError, ValueError):
