@@ -1,0 +1,66 @@
+"""Writes that cannot be left half done, and the folders of the caches."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import platformdirs
+
+
+def cache_folder(kind: Literal["data", "kernels"]) -> Path:
+    """Return the absolute path of a cache's folder, which may not exist yet.
+
+    ``$PARAMREG_CACHE`` moves the data cache and ``$NUMBA_CACHE_DIR`` the kernels.
+    ``$XDG_CACHE_HOME`` moves both, on every system.
+    """
+    if kind == "data" and (chosen := os.environ.get("PARAMREG_CACHE")):
+        return Path(chosen).absolute()
+    root = os.environ.get("NUMBA_CACHE_DIR") if kind == "kernels" else None
+    root = root or os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()
+    return Path(root, "paramreg", "kernels" if kind == "kernels" else "").absolute()
+
+
+@contextlib.contextmanager
+def replacing(path: Path, *, only_writer: bool = False) -> Iterator[Path]:
+    """Yield a path at which to make a file or folder, which is then synced and renamed to ``path``.
+
+    A failure leaves ``path`` as it was, and an ``OSError`` is left for the caller to word.
+    Several processes may write one file at once, each under a temporary name of its own. The
+    ``only_writer`` uses ``.NAME.partial`` instead, and so clears what a killed writer left.
+    """
+    partial = path.parent / f".{path.name if only_writer else uuid.uuid4().hex}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(partial)
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            _sync(written)
+        if partial.is_dir() and path.is_dir():
+            remove(path)
+        partial.replace(path)
+        _sync(path.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            remove(partial)
+
+
+def remove(path: Path) -> None:
+    """Delete a file, a link or a whole folder, if it exists."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name != "posix" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
