@@ -1,10 +1,12 @@
 """A change to the public API must show in review, as a change to public_api.txt.
 
-To accept one: ``.venv/bin/python -m tests.test_public_api``
+To accept one: ``.venv/bin/python -m tests.test_public_api``. Nothing that was released may go:
+tests/release/test_api.py checks that against a copy that is never regenerated.
 """
 
 import importlib
 import inspect
+import pkgutil
 import re
 import types
 from pathlib import Path
@@ -12,12 +14,25 @@ from pathlib import Path
 import attrs
 
 from paramreg.cli.arguments import make_parsers
+from paramreg.rules import RULES
 from paramreg.tasks import TASKS
 
 SNAPSHOT = Path(__file__).with_name("public_api.txt")
 MANUAL = "".join(page.read_text("utf-8") for page in SNAPSHOT.parents[1].glob("docs/*.md"))
 DOCUMENTED = set(re.findall(r"[.`](\w+)", MANUAL))
 PACKAGES = ["paramreg", "paramreg.experiment", "paramreg.training"]
+# Modules that hold internals too, with the names that users are given.
+NAMES_BY_MODULE = {
+    "paramreg.data.cells": "category read_numbers",
+    "paramreg.data.corpus": "Corpus",
+    "paramreg.data.decoding": "open_bytes read_chunks read_lines read_text seekable_utf8",
+    "paramreg.data.images": "Images read_images",
+    "paramreg.data.labelled_text": "Example LabelledText",
+    "paramreg.data.rows": "Rows stack_rows",
+    "paramreg.data.tables": "Column Table read_table",
+    "paramreg.data.tokens": "HashedWords pad_rows",
+    "paramreg.experiment.config": "Experiment",
+}
 
 
 def is_ours(value):
@@ -78,9 +93,15 @@ def current_api():
     lines, seen = [], {}
     for package in PACKAGES:
         lines += describe(package, importlib.import_module(package), seen)
+    for module, names in NAMES_BY_MODULE.items():
+        for name in names.split():
+            lines += describe(f"{module}.{name}", pkgutil.resolve_name(f"{module}:{name}"), seen)
     for name, reference in sorted(TASKS.items()):
-        module, _, cls = reference.partition(":")
-        lines.append(f"task {name}{signature(getattr(importlib.import_module(module), cls))}")
+        task = pkgutil.resolve_name(reference)
+        lines.append(f"{reference.replace(':', '.')}{signature(task)}")
+        lines.append(f"task {name} = {reference.replace(':', '.')}")
+    lines += [f"rule {name} = {seen[id(rule)]}" for name, rule in sorted(RULES.items())]
+    lines += [f"config {path.stem}" for path in sorted(SNAPSHOT.parents[1].glob("configs/*.yaml"))]
     for name, parser in make_parsers()[1].items():
         words = [" ".join(action.option_strings) or action.metavar for action in parser._actions]
         lines.append(f"command {name} {' '.join(words)}")
