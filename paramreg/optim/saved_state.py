@@ -15,7 +15,7 @@ from paramreg.optim.loss_scale import LossScale
 from paramreg.optim.rule_json import rule_from_json, rule_to_json
 from paramreg.optim.state import check_trainable, conform, state_shapes
 from paramreg.registry import ParamInfo, Registry
-from paramreg.registry.tensors import HALF_DTYPES, copy_whole, is_sharded, whole
+from paramreg.registry.tensors import HALF_DTYPES, copy_full, full_tensor, is_sharded
 from paramreg.rules import Rule, TorchRule
 from paramreg.rules.base import is_scheduled
 from paramreg.rules.torch_rule import wrap_state
@@ -237,4 +237,4 @@ def _copy(target: Any, value: Any) -> None:
     if is_sharded(value) and getattr(target, "placements", None) == value.placements:
         target.copy_(value)
     else:
-        copy_whole(target, whole(value))
+        copy_full(target, full_tensor(value))

@@ -10,7 +10,13 @@ from paramreg.kernels.batch import compute_dtype
 from paramreg.kernels.program import program_for
 from paramreg.optim import sharding
 from paramreg.registry import ParamInfo
-from paramreg.registry.tensors import HALF_DTYPES, copy_whole, is_sharded, set_grad_dtype, whole
+from paramreg.registry.tensors import (
+    HALF_DTYPES,
+    copy_full,
+    full_tensor,
+    is_sharded,
+    set_grad_dtype,
+)
 from paramreg.rules import Rule, TorchRule
 
 
@@ -122,7 +128,7 @@ def _like(info: ParamInfo, key: str, value: Tensor, shape: torch.Size) -> Tensor
         rule: Any = info.optimizer
         first = param if key == "master" else (rule.initial_state() | rule.initial_row_state())[key]
         return fitted.copy_(first) if isinstance(first, Tensor) else fitted.fill_(first)
-    copy_whole(fitted, whole(value))
+    copy_full(fitted, full_tensor(value))
     return fitted
 
 

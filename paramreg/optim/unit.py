@@ -18,7 +18,7 @@ from paramreg.kernels.program import GRADIENT_NORM, Pass, Program, program_for
 from paramreg.kernels.table import FUSED_DTYPES, is_fusable
 from paramreg.optim import gradients, sharding
 from paramreg.registry import ParamInfo
-from paramreg.registry.tensors import copy_whole, is_sharded, whole
+from paramreg.registry.tensors import copy_full, full_tensor, is_sharded
 from paramreg.rules import Rule
 from paramreg.rules.whole import Whole
 
@@ -267,11 +267,11 @@ class Unit:
             scratch: list[Any] = [column[i] for column in self.inputs.scratch.values()]
             parts.append([sharding.like_shards(self.params[i], part) for part in scratch])
             rule = self._current[self._rule_index[i]]
-            wholes.append(Whole(rule, [whole(part) for part in parts[-1]], self.states[i]))
+            wholes.append(Whole(rule, [full_tensor(part) for part in parts[-1]], self.states[i]))
         self._current[0].transform(wholes)
         for (part, *_), (_, (result, *_), _) in zip(parts, wholes, strict=True):
             if is_sharded(part):
-                copy_whole(part, result)
+                copy_full(part, result)
 
 
 def _applied(rule: Any, updates: int) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paramreg.registry.tensors import HALF_DTYPES, copy_whole, is_sharded, local, whole
+from paramreg.registry.tensors import HALF_DTYPES, copy_full, full_tensor, is_sharded, local
 from paramreg.rules import Rule
 from paramreg.schedules import is_plain_function
 
@@ -125,7 +125,7 @@ class ParamInfo:
         """Whether this is an ``External`` that still waits for its value."""
         if self._awaits_value and not self.param.is_meta:
             # It starts as zeros, so anything else was put there, by whatever means.
-            self._awaits_value = not whole(self.param.detach().ne(0).sum())
+            self._awaits_value = not full_tensor(self.param.detach().ne(0).sum())
         return self._awaits_value
 
     @unfilled.setter
@@ -182,7 +182,7 @@ class ParamInfo:
             self.master = self.param.to(self.master.dtype, copy=True)
         if is_sharded(self.param) and not is_sharded(self.master):
             master = torch.empty_like(self.param, dtype=self.master.dtype)
-            copy_whole(master, self.master)
+            copy_full(master, self.master)
             self.master = master
         self.master = self.master.to(self.param.device)
         param, master = local(self.param), local(self.master)
@@ -196,6 +196,16 @@ class ParamInfo:
             return self.param.detach()
         self.sync_master()
         return self.master
+
+    @torch.no_grad()
+    def set_value(self, value: Tensor) -> None:
+        """Write the parameter and its master, from a full tensor or one sharded as they are."""
+        copy = Tensor.copy_ if is_sharded(value) else copy_full
+        if self.master is not None and self.param.dtype in HALF_DTYPES:
+            value = value.to(self.master.dtype)  # so that the parameter is the rounded master
+            copy(self.full_value(), value)
+        copy(self.param, value)
+        self.unfilled = False
 
     def __getstate__(self) -> tuple[Any, ...]:
         # Copies of a tensor forget its grad_dtype.

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from paramreg.errors import CheckpointError, ParamregError, suggest
 from paramreg.registry.names import dotted, is_within, join
-from paramreg.registry.tensors import whole
+from paramreg.registry.tensors import full_tensor
 
 Origin: TypeAlias = Tensor | np.ndarray | Mapping[str, Any] | str | os.PathLike
 
@@ -106,7 +106,7 @@ def _file_at(path: Path) -> Path:
 
 def _to_tensor(value: Tensor | np.ndarray) -> Tensor:
     if isinstance(value, Tensor):
-        return whole(value.detach())
+        return full_tensor(value.detach())
     return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
 
 

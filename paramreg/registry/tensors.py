@@ -16,7 +16,7 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """The tensor, gathered if it is sharded: then every rank must make the call."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
@@ -30,7 +30,7 @@ def set_grad_dtype(param: Tensor, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def copy_whole(target: Tensor, value: Tensor) -> None:
+def copy_full(target: Tensor, value: Tensor) -> None:
     """Copy an unsharded value into ``target``. Of a sharded one, each rank fills its own part."""
     if is_sharded(target):
         from torch.distributed.tensor import distribute_tensor

@@ -21,7 +21,7 @@ from paramreg.registry.sources import (
     Source,
     map_key,
 )
-from paramreg.registry.tensors import HALF_DTYPES, copy_whole, is_sharded, whole
+from paramreg.registry.tensors import full_tensor, is_sharded
 
 _MOST_HINTS = 3
 
@@ -40,7 +40,7 @@ def save_weights(model_or_registry: nn.Module | Registry, path: str | os.PathLik
     writes = not sharded or torch.distributed.get_rank() == 0
     tensors, storages = {}, set()
     for info in records:
-        value = whole(info.full_value())
+        value = full_tensor(info.full_value())
         if writes:
             value = value.cpu().contiguous()
             # Safetensors refuses views of one storage, such as an RNN's flattened weights.
@@ -112,7 +112,7 @@ def load_weights(
             + "\nRename scopes with prefixes, or select the parameters to load."
         )
     for info, key in keys.items():
-        _fill(info, source.read(key))
+        info.set_value(source.read(key))
 
 
 def _other_problem(info: ParamInfo, source: Source, keys: list[str]) -> str | None:
@@ -123,11 +123,3 @@ def _other_problem(info: ParamInfo, source: Source, keys: list[str]) -> str | No
         if not is_alias and not torch.equal(source.read(key), source.read(keys[0])):
             return f"{keys[0]!r} and {key!r} are tied in the model, but differ in {source.label}."
     return None
-
-
-def _fill(info: ParamInfo, value: Tensor) -> None:
-    if info.master is not None and info.param.dtype in HALF_DTYPES:
-        value = value.to(info.master.dtype)  # so that the parameter is the rounded master
-        copy_whole(info.full_value(), value)
-    copy_whole(info.param, value)
-    info.unfilled = False

@@ -9,7 +9,7 @@ from torch import nn
 
 from paramreg.errors import ConfigError, list_names
 from paramreg.registry import Registry
-from paramreg.registry.tensors import HALF_DTYPES, whole
+from paramreg.registry.tensors import HALF_DTYPES, full_tensor
 from paramreg.training import ranks
 from paramreg.training.strategies import Anchor, Parallel
 
@@ -96,7 +96,7 @@ class Sharded(Parallel):
         return [row[: len(numbers)] for row in gathered]
 
     @contextlib.contextmanager
-    def whole(self) -> Iterator[None]:
+    def full_tensor(self) -> Iterator[None]:
         self.begin_step()
         try:
             yield
@@ -108,7 +108,7 @@ class Sharded(Parallel):
     def release(self) -> None:
         for info in self.registry:
             if info.master is not None:
-                info.master = whole(info.full_value())
+                info.master = full_tensor(info.full_value())
         self.begin_step()  # the gathered parameters stay in the model
         self._units.clear()
         self.registry.refresh()

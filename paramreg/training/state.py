@@ -15,7 +15,7 @@ from torch import Tensor
 from paramreg.errors import CheckpointError
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import Registry, load_weights, save_weights
-from paramreg.registry.tensors import is_sharded, whole
+from paramreg.registry.tensors import full_tensor, is_sharded
 from paramreg.training import checkpoints, folder, ranks
 from paramreg.training.progress import Progress
 from paramreg.training.task import Task
@@ -81,7 +81,7 @@ def _parts(tensors: dict[str, Tensor], writes: bool) -> Iterator[dict[str, Tenso
             part.clear()
             size = 0
         size += tensor.nbytes
-        value = whole(tensor.detach())
+        value = full_tensor(tensor.detach())
         if writes:
             value = value.cpu().contiguous()
             is_view = value.nbytes != value.untyped_storage().nbytes()  # safetensors refuses those
