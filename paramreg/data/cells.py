@@ -107,10 +107,12 @@ def _choose(
         cell = column.cells[place]
         # A lone point is a decimal point, except where the file shows European habits.
         if "," in cell or table.delimiter == ";" or "comma" in proven:
-            raise table.error(
+            error = table.error(
                 column,
                 cell,
                 f"could be {point[place]:g} or {comma[place]:g}. Set task.decimal to point or "
                 "comma, whichever marks the decimals.",
             )
+            error.key = "task.decimal"
+            raise error
     return point

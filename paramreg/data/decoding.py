@@ -7,6 +7,7 @@ a ``DataError`` that names the file.
 
 import codecs
 import contextlib
+import errno
 import gzip
 import hashlib
 import io
@@ -16,6 +17,8 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TypeAlias, cast
+
+import charset_normalizer
 
 from paramreg.data.cache import cached_text
 from paramreg.errors import DataError, suggest
@@ -40,8 +43,12 @@ _SIGN_OF_UTF8 = re.compile(
     rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x9f][\x80-\xbf]|\xf0\x9f"
     rb"|(?:[\xc2-\xef][\x80-\xbf]{1,2}){2}"
 )
-# Bytes that Windows-1252 leaves undefined, or a whole word of accented letters (Cyrillic, Greek).
-_SIGN_OF_OTHER_CODE_PAGE = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\xc0-\xff]{5}")
+# In Windows-1252: a word of two or more letters or symbols, not all ASCII, without its punctuation.
+_NOT_ASCII = rb"\x81-\x83\x86-\x90\x98-\x9f\xa1-\xaa\xac-\xba\xbc-\xff"
+_ACCENTED_WORD = re.compile(
+    rb"(?<![a-z%s])(?=[a-z]*[%s])[a-z%s]{2,}" % ((_NOT_ASCII,) * 3), re.IGNORECASE
+)
+_WORDS_JUDGED = 2000
 
 
 @contextlib.contextmanager
@@ -111,7 +118,8 @@ def _require_file(path: Path) -> None:
     if not path.exists():
         neighbours = os.listdir(path.parent) if path.parent.is_dir() else []
         hint = suggest(path.name, neighbours)
-        raise DataError(f"{path} does not exist. {hint if 'Did you' in hint else ''}".strip())
+        message = f"{path} does not exist. {hint if 'Did you' in hint else ''}".strip()
+        raise DataError(message) from FileNotFoundError(errno.ENOENT, "No such file", str(path))
     if not path.is_file():
         raise DataError(f"{path} is a pipe or device, which cannot be reread. Save it to a file.")
 
@@ -159,8 +167,8 @@ def _zero_byte(path: PathLike, line: int) -> DataError:
 
 
 def _require_windows_1252(path: PathLike, stray_line: int) -> None:
-    """Almost any bytes decode as Windows-1252, so look for signs that they are something else."""
-    overlap, other_code_page = b"", False
+    """Almost any bytes decode as Windows-1252, so refuse those that read as something else."""
+    overlap, words = b"", list[bytes]()
     for chunk in _byte_chunks(path):
         window, overlap = overlap + chunk, chunk[-8:]
         if _SIGN_OF_UTF8.search(window):
@@ -168,8 +176,15 @@ def _require_windows_1252(path: PathLike, stray_line: int) -> None:
                 f"{path}, line {stray_line}: not UTF-8, though other parts of the file seem to "
                 f"be. It may be damaged or joined from files in two encodings. {_SAVE_AS_UTF8}"
             )
-        other_code_page = other_code_page or bool(_SIGN_OF_OTHER_CODE_PAGE.search(window))
-    if other_code_page:
+        if len(words) < _WORDS_JUDGED and not window.isascii():
+            words += _ACCENTED_WORD.findall(window)
+    # The library scores by proportion. Given whole files, it passes one Cyrillic word among many
+    # numbers and refuses "été". So it sees only the accented words, and only if one is all accents.
+    sample = (b" ".join(words[:_WORDS_JUDGED]) + b" ") * 8
+    is_western = all(min(word) < 0x80 for word in words) or charset_normalizer.from_bytes(
+        sample, cp_isolation=["cp1252"], threshold=0.3, enable_fallback=False
+    )
+    if not is_western or _first_undecodable_line(path, "cp1252"):
         raise DataError(
             f"{path}, line {stray_line}: not UTF-8, and the file does not look like UTF-16 or "
             f"Windows-1252 either. {_SAVE_AS_UTF8}"

@@ -122,3 +122,39 @@ def test_an_unusable_cache_names_the_remedy(save, tmp_path):
     (tmp_path / "cache").write_text("in the way")
     with pytest.raises(DataError, match="Set PARAMREG_CACHE"):
         seekable_utf8(save(b"one\r\n"))
+
+
+@pytest.mark.parametrize(
+    ("word", "encoding"),
+    [
+        *[(word, "gbk") for word in ("北京", "上海", "男", "是")],
+        *[(word, "cp1251") for word in ("Да", "Нет", "Москва")],
+        ("Да", "koi8_r"),
+        ("서울", "euc_kr"),
+        ("はい", "shift_jis"),
+        ("大阪", "shift_jis"),
+        ("λάθος", "cp1253"),
+        ("שלום", "cp1255"),
+    ],
+)
+def test_other_code_pages_are_refused_however_rare_their_words(save, word, encoding):
+    for rows in (f"{word},1\n", f"{word},1\n" * 30, f"{word},1\n" + "Oslo,0\n" * 500):
+        with pytest.raises(DataError, match=r"line 2: not UTF-8.*Save the file as UTF-8"):
+            read_text(save(f"city,y\n{rows}".encode(encoding)))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        "élève,été",
+        "à,é",
+        "£5,20°",
+        "ação,maçã",
+        "¿Qué?,¡Sí!",
+        "sää,ÉTÉ",
+        "“à”,5\xa0€",
+        "þú ert Þórður frá Ísafirði,Reykjavík",
+    ],
+)
+def test_short_western_text_is_read_as_windows_1252(save, cells):
+    assert read_text(save(f"a,b\n{cells}\n".encode("cp1252"))) == f"a,b\n{cells}\n"
