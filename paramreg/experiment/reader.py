@@ -1,20 +1,22 @@
 """Strict YAML: no duplicate keys, no Python objects, and limits on size and nesting."""
 
+import itertools
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import yaml
 
 from paramreg.data.decoding import read_text
-from paramreg.errors import DataError, suggest
+from paramreg.errors import DataError
 from paramreg.experiment.nodes import LocatedError, Node, Place, shorten
 
 MAX_SIZE = 1_000_000  # bytes of the file, and characters once aliases are expanded
 MAX_VALUES = 100_000
 MAX_DEPTH = 32
 
+_TOO_DEEP = f"Values are nested over {MAX_DEPTH} deep. Check the brackets."
 _TAB_INDENT = re.compile(r" *\t[ \t]*[^\s#\0]")
 _ODD_SPACE = re.compile(r"^ *(?:-|\w+:)?([^\S \t\n])", re.MULTILINE)
 _STANDARD = "tag:yaml.org,2002:"
@@ -24,7 +26,7 @@ _TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "s
 _REMEDIES = {
     "'\\t'": "Indent with spaces, not tabs.",
     "'`'": "Remove the ``` lines that came with a copied example.",
-    "alias": "Put a pattern that starts with * in quotes.",
+    "alias": "Define an anchor above its alias, and put a pattern that starts with * in quotes.",
     "unknown escape": "Put a path with backslashes in single quotes.",
     "double-quoted": "Close the quotes, and put a path with backslashes in single quotes.",
     "quoted scalar": "Close the quotes.",
@@ -51,7 +53,13 @@ def read_yaml(path: Path) -> Node:
 def parse_yaml(text: str, place: Place) -> Node:
     """Parse one document. Values get line numbers if ``place`` has one."""
     try:
-        return _Composer(text, place).document()
+        documents = map(_Converter(place).convert, yaml.compose_all(text, Loader=_Loader))
+        first, *others = [node for node in documents if not node.is_null] or [Node("", place)]
+        if others:
+            raise others[0].place.error("A second document starts here. Remove the `---`.")
+        return first
+    except RecursionError:
+        raise place.error(_TOO_DEEP) from None
     except yaml.reader.ReaderError as error:
         where = _at_line(place, text.count("\n", 0, error.position))
         raise where.error(
@@ -85,9 +93,21 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, place: Place) -> Locat
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML forbids tabs only as indentation, but PyYAML refuses them between values too."""
+    """PyYAML's loader, made to keep tags as they were written and to allow what YAML allows."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> None:
+        return None  # a scalar's type is decided later, by the field that it fills
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)  # an anchor's name may be used again
+        node: Any = super().compose_node(parent, index)
+        node.tag = getattr(event, "tag", node.tag)  # PyYAML drops a lone "!"
+        return node
 
     def scan_to_next_token(self) -> None:
+        """Skip tabs between values. YAML forbids them only as indentation."""
         super().scan_to_next_token()
         while self.peek() == "\t":
             start = self.pointer - self.column
@@ -98,90 +118,45 @@ class _Loader(yaml.SafeLoader):
             super().scan_to_next_token()
 
 
-class _Anchor(NamedTuple):
-    node: Node
-    values: int
-    characters: int
-    height: int
+@attrs.define
+class _Converter:
+    """Turns PyYAML's nodes into ours, expanding aliases until a limit is reached."""
 
+    place: Place
+    values: int = 0
+    characters: int = 0
 
-class _Composer:
-    """Turns the parser's events into nodes, counting as it goes so that refusals are quick."""
+    def convert(self, node: yaml.Node, parents: tuple[yaml.Node, ...] = ()) -> Node:
+        place = _at_line(self.place, node.start_mark.line)
+        self._check(node, parents, place)
+        if isinstance(node, yaml.ScalarNode):
+            quoted = node.tag == _STANDARD + "str" if node.tag else node.style is not None
+            # JSON writes a character beyond U+FFFF as two escapes.
+            text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+            return Node(text, place, quoted)
+        is_list = isinstance(node, yaml.SequenceNode)
+        children = node.value if is_list else itertools.chain.from_iterable(node.value)
+        items = [self.convert(child, (*parents, node)) for child in children]
+        return Node(items if is_list else _mapping(items), place)
 
-    def __init__(self, text: str, place: Place) -> None:
-        self.events = yaml.parse(text, Loader=_Loader)
-        self.place = place
-        self.anchors: dict[str, _Anchor] = {}
-        self.values = 0
-        self.characters = 0
-
-    def document(self) -> Node:
-        documents = []
-        for event in self.events:
-            if isinstance(event, yaml.NodeEvent):
-                documents.append(self.node(event, depth=0))
-        documents = [node for node in documents if not node.is_null]
-        if len(documents) > 1:
-            raise documents[1].place.error("A second document starts here. Remove the `---`.")
-        return documents[0] if documents else Node("", self.place)
-
-    def node(self, event: Any, depth: int) -> Node:
-        place = _at_line(self.place, event.start_mark.line)
-        if isinstance(event, yaml.AliasEvent):
-            return self.alias(str(event.anchor), place, depth)
-        if event.tag is not None and event.tag not in _TAGS:
-            tag = shorten(event.tag.replace(_STANDARD, "!!"))
+    def _check(self, node: yaml.Node, parents: tuple[yaml.Node, ...], place: Place) -> None:
+        self.values += 1
+        self.characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if node.tag is not None and node.tag not in _TAGS:
+            tag = shorten(node.tag.replace(_STANDARD, "!!"))
             raise place.error(
                 f"The tag {tag} is not allowed. Name a class with `type: package.module:Class`, "
                 "and put text that starts with ! in quotes."
             )
-        values, characters = self.values, self.characters
-        self.count(place, 1, len(getattr(event, "value", "")), depth)
-        if isinstance(event, yaml.ScalarEvent):
-            quoted = event.tag == _STANDARD + "str" if event.tag else event.style is not None
-            # JSON writes a character beyond U+FFFF as two escapes.
-            text = event.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
-            node = Node(text, place, quoted)
-        elif isinstance(event, yaml.SequenceStartEvent):
-            node = Node(self.items(depth + 1), place)
-        else:
-            node = Node(_mapping(self.items(depth + 1)), place)
-        if event.anchor is not None:
-            size = self.values - values, self.characters - characters
-            self.anchors[event.anchor] = _Anchor(node, *size, _height(node))
-        return node
-
-    def items(self, depth: int) -> list[Node]:
-        items = []
-        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
-            items.append(self.node(event, depth))
-        return items
-
-    def alias(self, name: str, place: Place, depth: int) -> Node:
-        if name not in self.anchors:
-            nearest = suggest(name, self.anchors) + " " if self.anchors else ""
-            raise place.error(
-                f"*{shorten(name)} refers to no finished anchor above it. {nearest}"
-                + _REMEDIES["alias"]
-            )
-        anchor = self.anchors[name]
-        self.count(place, anchor.values, anchor.characters, depth + anchor.height)
-        return attrs.evolve(anchor.node, place=place)
-
-    def count(self, place: Place, values: int, characters: int, depth: int) -> None:
-        self.values += values
-        self.characters += characters
-        if depth > MAX_DEPTH:
-            raise place.error(f"Values are nested over {MAX_DEPTH} deep. Check the brackets.")
+        if node in parents:
+            raise place.error("An alias in here refers to no finished anchor. Write the value out.")
+        if len(parents) > MAX_DEPTH:
+            raise place.error(_TOO_DEEP)
         if self.values > MAX_VALUES or self.characters > MAX_SIZE:
             raise place.error(
                 f"With its aliases expanded, this config is over the limit of {MAX_VALUES:,} "
                 f"keys and values or {MAX_SIZE:,} characters. Keep data in files of its own."
             )
-
-
-def _height(node: Node) -> int:
-    return max((1 + _height(child) for _, child in node.children()), default=0)
 
 
 def _mapping(items: list[Node]) -> dict[str, Node]:
