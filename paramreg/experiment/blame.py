@@ -1,66 +1,73 @@
-"""Tracing an error that comes after loading, such as a selector matching nothing, to its line."""
+"""Finding the line of a config that an error is about, from the error's ``key``."""
 
 import contextlib
 import os
 import re
+import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paramreg.errors import ConfigError, DataError, ParamregError
-from paramreg.experiment.nodes import LocatedError, Node
+import attrs
 
-_KEY_PATH = re.compile(r"(?<![\w./\]])[a-z_]+(?:\.[a-z_0-9]+|\[[0-9]+\])+")
+from paramreg.errors import ConfigError, ParamregError
+from paramreg.experiment.nodes import LocatedError, Node
+from paramreg.experiment.plain import leaves
+
+
+def locate_constructor_error(error: Exception, node: Node, key: str) -> LocatedError:
+    """Return a constructor's error, placed in ``node``, the mapping of its arguments at ``key``."""
+    # The validators of attrs pass more than a message.
+    message = str(error.args[0] if error.args else error)
+    inner, found = node.nearest(
+        getattr(error, "key", "") or _validated_field(error) or _named(message, node)
+    )
+    return found.place.error(message, ".".join(filter(None, [key, inner])))
 
 
 @contextlib.contextmanager
-def blaming(document: Node, sections: Mapping[str, Any]) -> Iterator[None]:
+def locating_errors(document: Node, resolved: Mapping[str, Any]) -> Iterator[None]:
     """Put the file, line and key in front of errors that are about a setting."""
     try:
         yield
     except LocatedError:
         raise
     except ParamregError as error:
-        nodes = dict(document.walk())
-        key = next((key for key in _suspects(error, sections) if key in nodes), None)
-        if key is not None:
+        key, node = document.nearest(
+            error.key or _key_of_missing_file(error, resolved) or _named(str(error), document)
+        )
+        if key:
             message = str(error).removeprefix(f"{key.rpartition('.')[0]}: ")
-            error.args = (
-                nodes[key].place.error(message, "" if message.startswith(key) else key).args
-            )
+            error.args = node.place.error(message, "" if message.startswith(key) else key).args
         elif isinstance(error, ConfigError):
             error.args = document.place.error(str(error)).args
         raise
 
 
-def _suspects(error: ParamregError, sections: Mapping[str, Any]) -> Iterator[str]:
-    """Key paths that the error may be about, the likeliest first."""
-    message = str(error)
-    for key, path in _paths(sections):
-        if path is not None and str(path) in message and not os.path.exists(path):
-            yield key
-    for key, policy in _policies(sections):
-        if repr(policy) in message:
-            yield key
-    if isinstance(error, ConfigError | DataError):
-        keys = _KEY_PATH.findall(message)
-        yield from keys
-        yield from (key.rpartition(".")[0] for key in keys)  # a key that should have been there
-    if isinstance(error, ConfigError):
-        yield message.partition(" ")[0]
+def _validated_field(error: Exception) -> str:
+    """The field whose attrs validator raised the error, if one did. Validators are passed it."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        code = frame.f_code
+        for name in code.co_varnames[: code.co_argcount]:
+            if isinstance(field := frame.f_locals.get(name), attrs.Attribute):
+                return field.alias or field.name
+    return ""
 
 
-def _paths(sections: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    if "data" in sections:
-        yield "data.train", sections["data"].train
-        yield "data.test", sections["data"].test
-    for index, start in enumerate(sections.get("warm_start", ())):
-        yield f"warm_start[{index}].source", start.source
-        yield "warm_start.source", start.source
+def _key_of_missing_file(error: BaseException | None, resolved: Mapping[str, Any]) -> str:
+    """The setting that holds the path of the ``FileNotFoundError`` among the error's causes."""
+    while error and not isinstance(error, FileNotFoundError):
+        error = error.__cause__
+    if isinstance(error, FileNotFoundError) and error.filename:
+        missing = os.path.abspath(error.filename)
+        return next((key for key, value in leaves(resolved) if value == missing), "")
+    return ""
 
 
-def _policies(sections: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for index, policy in enumerate(sections.get("policies", ())):
-        yield f"policies[{index}]", policy
-    for number, stage in enumerate(sections.get("stages", ())):
-        for index, policy in enumerate(stage.policies):
-            yield f"stages[{number}].policies[{index}]", policy
+def _named(message: str, node: Node) -> str:
+    """For errors that carry no key yet: the first key path that the message names."""
+    words = re.findall(r"(?<![\w./])[a-z_]\w*(?:\.\w+|\[[0-9]+\])*", message)
+    likely = [
+        re.sub(r"warm_start.\d+.$", r"\g<0>.source", w) for w in words if not w.isidentifier()
+    ]
+    likely += words[:1]
+    return next((w for w in likely + words * bool(node.place.line) if node.nearest(w)[0]), "")

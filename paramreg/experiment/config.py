@@ -11,7 +11,7 @@ import attrs
 from torch import nn
 
 from paramreg.errors import ConfigError
-from paramreg.experiment.blame import blaming
+from paramreg.experiment.blame import locating_errors
 from paramreg.experiment.classes import ClassFinder, Setting, settings_of
 from paramreg.experiment.nodes import Node
 from paramreg.experiment.overrides import override
@@ -50,7 +50,7 @@ class Experiment:
 
     def locating_errors(self) -> contextlib.AbstractContextManager[None]:
         """Within this, an error about a setting also names its file and line."""
-        return blaming(self._document, self.sections)
+        return locating_errors(self._document, self.resolved)
 
 
 def load_experiment(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experiment:
@@ -80,14 +80,15 @@ def load_optimizer(
     def span(key: str, value: Real) -> Real:
         if steps is None and is_open_ended(value):
             raise ConfigError(
-                f"The schedule {value!r} in {key} has no steps. Give it some, or pass steps= "
-                "to load_optimizer."
+                f"The schedule {value!r} has no steps. Give it some, or pass steps= "
+                "to load_optimizer.",
+                key=key,
             )
         return value if steps is None else in_stage(value, 0, steps)
 
     with experiment.locating_errors():
         rule = experiment.sections.get("optimizer")
-        default = rule and rule.map_reals(functools.partial(span, "the optimizer section"))
+        default = rule and rule.map_reals(functools.partial(span, "optimizer"))
         policies = [
             policy.map_reals(functools.partial(span, f"policies[{index}]"))
             for index, policy in enumerate(experiment.sections.get("policies", ()))

@@ -85,11 +85,21 @@ class Node:
         elif isinstance(self.content, list):
             yield from ((join(key, index), node) for index, node in enumerate(self.content))
 
-    def walk(self, key: str = "") -> Iterator[tuple[str, "Node"]]:
-        """Everything inside, at any depth, each with its key path."""
-        for path, node in self.children(key):
-            yield path, node
-            yield from node.walk(path)
+    def nearest(self, key: str) -> tuple[str, "Node"]:
+        """The value at a key path, or else the innermost one on the way to it, with its path."""
+        path, node = "", self
+        while path != key:
+            if key.startswith(f"{path}[0]") and not isinstance(node.content, list):
+                key = path + key.removeprefix(f"{path}[0]")  # one item, written without its list
+            on_the_way = [
+                (inner, child)
+                for inner, child in node.children(path)
+                if f"{key}.".startswith((f"{inner}.", f"{inner}["))
+            ]
+            if not on_the_way:
+                break
+            path, node = max(on_the_way, key=lambda found: len(found[0]))
+        return path, node
 
     def describe(self) -> str:
         if isinstance(self.content, str):

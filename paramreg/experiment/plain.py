@@ -1,7 +1,7 @@
 """Resolved configs as plain data: writing one, and comparing two."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,15 @@ def flatten(value: Any, key: str = "") -> dict[str, Any]:
     else:
         return {} if value is None or value == [] else {key: value}
     return {k: v for part, item in parts for k, v in flatten(item, join(key, part)).items()}
+
+
+def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """Each scalar by its key path, the items of lists included."""
+    if isinstance(value, dict | list):
+        for part, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, join(key, part))
+    else:
+        yield key, value
 
 
 def differences(*configs: Any) -> dict[str, list[Any]]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Union, get_args, get_origin
 import attrs
 
 from paramreg.errors import ConfigError, MissingExtraError, ParamregError, suggest
+from paramreg.experiment.blame import locate_constructor_error
 from paramreg.experiment.classes import REQUIRED, ClassFinder, Setting
 from paramreg.experiment.families import constructor_of, family_of
 from paramreg.experiment.nodes import Node, Place, join
@@ -122,8 +123,7 @@ class Builder:
         try:
             value = construct(**arguments)
         except (ValueError, TypeError, MissingExtraError) as error:
-            # The validators of attrs pass more than a message.
-            raise _blame(str(error.args[0] if error.args else error), node, key) from error
+            raise locate_constructor_error(error, node, key) from error
         defaults = self._plain_defaults(cls)
         return Built(value, plain | {k: v for k, v in defaults.items() if k not in plain})
 
@@ -180,15 +180,6 @@ def _key_advice(name: str, known: Collection[str]) -> str:
     if name != name.strip():
         return f"It is {name!r}, with an unusual space. Indent with plain spaces."
     return suggest(name.lower(), known)
-
-
-def _blame(message: str, node: Node, key: str) -> ConfigError:
-    """Place a constructor's complaint at the first key that it names."""
-    entries = _entries(node)
-    for word in re.findall(r"\w+", message):
-        if word in entries:
-            return entries[word].place.error(message, join(key, word))
-    return node.place.error(message, key)
 
 
 def _mismatch(options: list[Any], node: Node, key: str) -> ConfigError:
