@@ -3,15 +3,19 @@
 import collections
 import itertools
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 
 from paramreg.data.labelled_text import LabelledText
 from paramreg.data.tokens import HashedWords
-from paramreg.errors import DataError, import_extra
+from paramreg.errors import DataError
 from paramreg.tasks.multilabel.tree import Tree
 
 _SKETCH = 128  # dimensions into which word features are folded
+_GRID = 2**12  # steps to a unit: sums of squared distances stay exact up to 2**27 labels
+_CANDIDATES = 16  # with a few, two centres often start in one topic and leave another without
+_ROUNDS = 20
 
 
 def arrange_labels(data: LabelledText, words: HashedWords, levels: int) -> list[str]:
@@ -23,7 +27,6 @@ def arrange_labels(data: LabelledText, words: HashedWords, levels: int) -> list[
     _warn_of_other_cases(labels)
     if levels == 1:
         return labels
-    import_extra("sklearn.cluster", "multilabel")
     order = cluster(label_vectors(data, words, labels), Tree.over(len(labels), levels))
     return [labels[number] for number in order]
 
@@ -57,31 +60,58 @@ def label_vectors(data: LabelledText, words: HashedWords, labels: list[str]) -> 
 
 
 def cluster(vectors: np.ndarray, tree: Tree) -> np.ndarray:
-    """Return the vectors' numbers in leaf order. Siblings among the leaves keep their order."""
-    from threadpoolctl import threadpool_limits  # scikit-learn brings it
+    """Return the vectors' numbers in leaf order. Siblings among the leaves keep their order.
 
-    order = np.arange(len(vectors))
-    # Every rank must find the same tree, and k-means adds up its threads' sums in any order.
-    with threadpool_limits(1):
-        for level in range(tree.levels - 1):
-            bounds = np.array(tree.first_labels(level + 1))
-            for start, end in itertools.pairwise(tree.first_labels(level)):
-                room = np.diff(bounds[(start <= bounds) & (bounds <= end)])
-                members = order[start:end]
-                groups = _fill(_nearness(vectors[members], len(room)), room)
-                order[start:end] = members[np.argsort(groups, kind="stable")]
+    Labels that share their texts are equally far from many centres, and the last bit of a sum
+    would decide between those. So points and centres are rounded to whole numbers, whose sums and
+    products float64 holds exactly: every BLAS kernel and thread count gives the same tree. A
+    library's k-means cannot be used, since it does not round its centres.
+    """
+    points, order = np.rint(vectors * _GRID), np.arange(len(vectors))
+    for level in range(tree.levels - 1):
+        bounds = np.array(tree.first_labels(level + 1))
+        for start, end in itertools.pairwise(tree.first_labels(level)):
+            room = np.diff(bounds[(start <= bounds) & (bounds <= end)])
+            members = order[start:end]
+            groups = _fill(-_k_means(points[members], len(room)), room)
+            order[start:end] = members[np.argsort(groups, kind="stable")]
     return order
 
 
-def _nearness(vectors: np.ndarray, count: int) -> np.ndarray:
-    """How near each vector is to each of ``count`` centres that k-means finds."""
-    from sklearn.cluster import KMeans
-    from sklearn.exceptions import ConvergenceWarning
+def _k_means(points: np.ndarray, count: int) -> np.ndarray:
+    """The squared distance from each point to each of the ``count`` centres that k-means finds."""
+    lengths = np.square(points).sum(1, keepdims=True)
 
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)  # labels may share all their texts
-        means = KMeans(count, n_init=1, max_iter=20, random_state=0)
-        return -np.square(means.fit_transform(vectors)).round(6)
+    def distances_to(centres: np.ndarray) -> np.ndarray:
+        return points @ (-2 * centres.T) + lengths + np.square(centres).sum(1)
+
+    centres = points[_first_centres(distances_to, points, count)]
+    for _ in range(_ROUNDS):
+        distances = distances_to(centres)
+        nearest = distances.argmin(1)
+        moved = centres.copy()
+        for group in np.unique(nearest):
+            moved[group] = np.rint(points[nearest == group].mean(0))
+        if np.array_equal(moved, centres):
+            break
+        centres = moved
+    return distances
+
+
+def _first_centres(
+    distances_to: Callable[[np.ndarray], np.ndarray], points: np.ndarray, count: int
+) -> list[int]:
+    """Greedy k-means++: each centre is the best of several points, drawn by squared distance."""
+    random = np.random.RandomState(0)  # its stream is the same in every version of numpy
+    chosen = [random.randint(len(points))]
+    gaps = distances_to(points[chosen])[:, 0]
+    while len(chosen) < count:
+        drawn = np.searchsorted(gaps.cumsum(), random.random_sample(_CANDIDATES) * gaps.sum())
+        left = np.minimum(distances_to(points[drawn]), gaps[:, None])
+        best = left.sum(0).argmin()
+        chosen.append(drawn[best])
+        gaps = left[:, best]
+    return chosen
 
 
 def _fill(nearness: np.ndarray, room: np.ndarray) -> np.ndarray:

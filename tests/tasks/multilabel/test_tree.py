@@ -84,6 +84,26 @@ def test_labels_with_similar_texts_become_siblings(tmp_path):
     assert sorted(topics.tolist()) == [[topic] * 4 for topic in range(4)]
 
 
+def tied_topics():
+    """Four topics of four labels, with every distance the same as many others."""
+    return np.hstack([0.43**0.5 * np.eye(4)[np.arange(16) % 4], 0.57**0.5 * np.eye(16)])
+
+
+def test_rounding_errors_and_the_order_of_sums_do_not_change_the_tree():
+    rng, vectors, tree = np.random.default_rng(0), tied_topics(), Tree.over(16, 2)
+    for _ in range(30):
+        nudged = vectors * (1 + rng.integers(-1, 2, vectors.shape) * 2.0**-52)
+        assert np.array_equal(cluster(rng.permutation(nudged, 1), tree), cluster(vectors, tree))
+
+
+def test_topics_are_found_in_any_order_of_the_labels():
+    rng = np.random.default_rng(0)
+    for _ in range(50):
+        numbers = rng.permutation(16)
+        leaves = numbers[cluster(tied_topics()[numbers], Tree.over(16, 2))]
+        assert not np.ptp(leaves.reshape(4, 4) % 4, axis=1).any()
+
+
 def test_nested_clusters_are_found_on_every_level():
     rng = np.random.default_rng(0)
     numbers = rng.permutation(27)
