@@ -5,6 +5,7 @@ with a ``task`` section must load. Fence a fragment that cannot run as ``py``.
 """
 
 import re
+import shlex
 import sys
 import textwrap
 import types
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from paramreg.cli import main
 from paramreg.experiment import load_experiment
 
 ROOT = Path(__file__).parents[1]
@@ -56,6 +58,16 @@ def test_yaml_examples_load(page, tmp_path):
     for text in configs(page):
         (tmp_path / page.name).write_text(text, encoding="utf-8")
         load_experiment(tmp_path / page.name)
+
+
+def test_the_tours_commands_run_on_its_config(tmp_path, monkeypatch):
+    tour = ROOT / "docs" / "tour.md"
+    monkeypatch.chdir(tmp_path)
+    Path("tour.yaml").write_text(configs(tour)[0], encoding="utf-8")
+    for line in filter(None, "".join(blocks(tour, "sh")).splitlines()):
+        uncompiled = ["train.backend=torch"] if line.startswith("paramreg train") else []
+        assert main(shlex.split(line, comments=True)[1:] + uncompiled) == 0, line
+    assert Path("runs/sharded/result.json").exists()
 
 
 def prose(page):
