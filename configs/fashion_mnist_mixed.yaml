@@ -1,13 +1,7 @@
 # The model of fashion_mnist.yaml with half parameters, LAMB and capacity growth.
 #   apt-get install dataset-fashion-mnist
 #   paramreg train fashion_mnist_mixed --nproc 2
-seed: 0
-
-task: {type: image_classifier, channels: [16, 32], hidden: [128]}
-
-data:
-  train: /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
-  test: /usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz
+base: fashion_mnist
 
 precision:
   params: bfloat16
@@ -23,5 +17,3 @@ policies:
     optimizer: {type: adam, lr: {type: linear, start: 4e-3, end: 0, warmup: 50}}
   - tags: weight
     set: {capacity_ratio: {type: linear, start: 0.25, end: 1, steps: 400}}
-
-train: {epochs: 3, batch_size: 128, eval_every: 469, eval_batch_size: 500, checkpoint_every: 469}

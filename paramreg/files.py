@@ -1,4 +1,4 @@
-"""Writes that cannot be left half done, and the folders of the caches."""
+"""Writes that cannot be left half done, and where the caches and shipped configs are."""
 
 import contextlib
 import os
@@ -9,6 +9,16 @@ from pathlib import Path
 from typing import Literal
 
 import platformdirs
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def shipped_configs() -> dict[str, Path]:
+    """Each config by name. A wheel has them in the package; a clone, beside it."""
+    folder = (
+        _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+    )
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def cache_folder(kind: Literal["data", "kernels"]) -> Path:

@@ -7,16 +7,7 @@ from pathlib import Path
 
 from paramreg.cli.terminal import say
 from paramreg.errors import ConfigError, suggest
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-
-
-def shipped_configs() -> dict[str, Path]:
-    """Each config by name. A wheel has them in the package; a clone, beside it."""
-    folder = (
-        _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-    )
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+from paramreg.files import shipped_configs
 
 
 def find_config(config: str) -> Path:

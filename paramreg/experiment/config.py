@@ -13,9 +13,9 @@ from torch import nn
 from paramreg.errors import ConfigError
 from paramreg.experiment.blame import locating_errors
 from paramreg.experiment.classes import ClassFinder, Setting, settings_of
+from paramreg.experiment.inheritance import BASE, read_config
 from paramreg.experiment.nodes import Node
 from paramreg.experiment.overrides import override
-from paramreg.experiment.reader import read_yaml
 from paramreg.experiment.structure import Builder, Changes, check_keys, require
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import Registry
@@ -100,21 +100,24 @@ def _check_sections(document: Node) -> None:
     """A setting given at the top, such as ``steps=5``, is told which section it belongs in."""
     homes = {"optimizer": Rule, "precision": Precision, "train": Train}
     for name, node in document.children():
+        if name == BASE:
+            raise node.place.error("Only a file can name its base. Write it there.", name)
         for section, cls in homes.items():
             if name not in SECTIONS and name in attrs.fields_dict(cls):
                 raise node.place.error(f"Unknown key. Did you mean '{section}.{name}'?", name)
-    check_keys(document, "", SECTIONS)
+    check_keys(document, "", [BASE, *SECTIONS])
 
 
 def _load(
     path: str | os.PathLike[str], overrides: Iterable[str], wanted: Collection[str]
 ) -> Experiment:
-    document = functools.reduce(override, overrides, read_yaml(Path(path)))
+    document, folders = read_config(Path(path))
+    document = functools.reduce(override, overrides, document)
     _check_sections(document)
     require(document, "", {"task"}.intersection(wanted))
     nodes = {name: Node("", document.place) for name in SECTIONS} | dict(document.children())
 
-    finder = ClassFinder([document.place.folder, Path.cwd()])
+    finder = ClassFinder([*folders, Path.cwd()])
     builder = Builder(finder)
     finder.folders += builder.build(tuple[Path, ...], nodes["python_path"], "python_path").value
     sections: dict[str, Any] = {}

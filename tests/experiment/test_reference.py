@@ -65,7 +65,7 @@ def test_keys_and_defaults(heading, cls, beyond):
 
 
 def test_sections_rules_and_schedules():
-    assert table("Sections").keys() == SECTIONS.keys()
+    assert table("Sections").keys() == {"base", *SECTIONS}
     rules = {name: cls for name, cls in RULES.items() if cls is not pr.TorchRule}
     assert table("Rules") == {name: defaults(cls, pr.Rule) for name, cls in rules.items()}
     assert table("Schedules") == {name: defaults(cls) for name, cls in SCHEDULES.items()}
