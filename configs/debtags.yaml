@@ -1,5 +1,5 @@
 # Debian package descriptions to their tags, from hashed words and word pairs.
-# It needs the multilabel extra, and downloads nothing. docs/text.md describes the data.
+# It downloads nothing. docs/text.md describes the data.
 #   paramreg train debtags data.train=train.jsonl.gz data.test=test.jsonl.gz
 seed: 0
 
