@@ -10,7 +10,7 @@ from paramreg.errors import ConfigError
 from paramreg.experiment import overwriting
 from paramreg.experiment.config import Experiment, load_experiment
 from paramreg.experiment.plain import differences, show, to_yaml
-from paramreg.training import checkpoints, folder, state
+from paramreg.training import checkpoints, folder
 
 CONFIG = "config.yaml"
 RUNS = Path("runs")
@@ -114,8 +114,8 @@ def _check_changes(config: Path, experiment: Experiment) -> list[str]:
         if all(changed[key]) and not Path(changed[key][0]).exists():
             harmless.add(key)
     if changed.keys() & _BEST_KEYS:
-        newest, _ = checkpoints.newest_whole(config.parent)
-        if newest and state.read_progress(newest).best_step is None:
+        newest, _ = checkpoints.newest_sound(config.parent)
+        if newest and checkpoints.read_progress(newest).best_step is None:
             harmless |= _BEST_KEYS
     harmful = [line for key, line in lines.items() if key not in harmless]
     if harmful:

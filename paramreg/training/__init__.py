@@ -1,9 +1,11 @@
 """The training loop: stages, ranks and checkpoints."""
 
 from paramreg.training import events
-from paramreg.training.endings import Interrupted, PeerLost
-from paramreg.training.launching import launch
+from paramreg.training.distributed import ranks as ranks
+from paramreg.training.distributed.launching import launch
+from paramreg.training.distributed.ranks import from_first_rank
 from paramreg.training.settings import Data, Precision, Stage, Train, WarmStart
+from paramreg.training.stopping import Interrupted, PeerLost
 from paramreg.training.task import Batches, Dataset, Task
 from paramreg.training.trained import TrainedModel
 from paramreg.training.trainer import StagePlan, Trainer
@@ -23,5 +25,6 @@ __all__ = [
     "Trainer",
     "WarmStart",
     "events",
+    "from_first_rank",
     "launch",
 ]

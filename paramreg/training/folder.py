@@ -1,16 +1,16 @@
-"""The trainer's files in a run folder, the lock on it, and writes that cannot be left half done."""
+"""The trainer's files in a run folder, and the lock on it."""
 
 import contextlib
 import json
-import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from paramreg import files
 from paramreg.errors import CheckpointError, ConfigError, list_names
+from paramreg.files import remove
 
 METRICS = "metrics.jsonl"
 WEIGHTS = "weights.safetensors"
@@ -67,13 +67,6 @@ def clear_run(out: str | Path) -> None:
         remove(Path(out, name))
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
 @contextlib.contextmanager
 def naming_failures(path: Path) -> Iterator[None]:
     """Report a failed write with its path and cause."""
@@ -89,31 +82,8 @@ def naming_failures(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path for a new file or folder, which is synced and then takes the name ``path``."""
-    partial = path.with_name(f".{path.name}.partial")
-    with naming_failures(path):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            remove(partial)
-            yield partial
-            for written in (*partial.rglob("*"), partial):
-                _sync(written)
-            if path.is_dir():
-                remove(path)
-            partial.replace(path)
-            _sync(path.parent)
-        finally:
-            with contextlib.suppress(OSError):
-                remove(partial)
-
-
-def _sync(path: Path) -> None:
-    if os.name != "posix" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with naming_failures(path), files.replacing(path, only_writer=True) as partial:
+        yield partial
 
 
 def write_json(path: Path, value: Any) -> None:

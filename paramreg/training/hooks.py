@@ -1,7 +1,8 @@
 """Call a task's hooks, and say what is wrong with what they return."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from paramreg.errors import ConfigError, DataError
 from paramreg.schedules import is_number
+from paramreg.training.loading import OrderedBatches
 from paramreg.training.settings import Data, Precision
 from paramreg.training.task import Dataset, Task
 
@@ -25,7 +27,8 @@ def open_split(task: Task, path: Path | None, split: str) -> Dataset | None:
         if path is None and "NoneType" in str(error):
             raise DataError(
                 f"There is no data.{split}, and {type(task).__name__}.dataset cannot do without "
-                f"a path ({error}). Set it to a file."
+                f"a path ({error}). Set it to a file.",
+                key=f"data.{split}",
             ) from error
         raise
     indexable = hasattr(data, "__getitem__") or hasattr(data, "__getitems__")
@@ -40,7 +43,9 @@ def open_data(task: Task, data: Data) -> tuple[Dataset, Dataset | None]:
     """Return the training data and the test data, if there is any."""
     train = open_split(task, data.train, "train")
     if train is None or not len(train):
-        raise DataError(f"{data.train or 'data.train'} holds no samples to train on.")
+        raise DataError(
+            f"{data.train or 'data.train'} holds no samples to train on.", key="data.train"
+        )
     if data.test is not None:
         test = open_split(task, data.test, "test")
     else:
@@ -48,7 +53,10 @@ def open_data(task: Task, data: Data) -> tuple[Dataset, Dataset | None]:
         if test is None and data.train is None:
             test = open_split(task, None, "test")
     if test is not None and not len(test):
-        raise DataError(f"{data.test or data.train or 'data.test'} holds no samples to test on.")
+        raise DataError(
+            f"{data.test or data.train or 'data.test'} holds no samples to test on.",
+            key="data.test" if data.test or not data.train else "data.train",
+        )
     return train, test
 
 
@@ -73,7 +81,8 @@ def summed_loss(
             raise
         raise ConfigError(
             f"precision.params is {precision.params}, and the model mixes it with float32: "
-            f"{error}. Set precision.autocast to {precision.params}, or cast the inputs."
+            f"{error}. Set precision.autocast to {precision.params}, or cast the inputs.",
+            key="precision.params",
         ) from error
     total, count = result if isinstance(result, tuple | list) and len(result) == 2 else (0, 0)
     if isinstance(count, Tensor) and count.numel() == 1:
@@ -137,3 +146,29 @@ def _outline(value: object, nested: bool = False) -> str:
     if value is None or isinstance(value, int | float | str):
         return f"{value!r:.40}"
     return type(value).__name__
+
+
+def autocast(precision: Precision, device: torch.device) -> contextlib.AbstractContextManager:
+    if precision.autocast is None:
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, getattr(torch, precision.autocast))
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn to eval mode without gradients, then give each module back the mode it had."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+def measure(model: nn.Module, batches: OrderedBatches, precision: Precision) -> dict[str, float]:
+    """Evaluate the model, and return the task's metrics as plain numbers."""
+    with evaluating(model), autocast(precision, batches.device):
+        metrics = batches.task.metrics(model, batches)
+    return checked_metrics(metrics, batches.task)

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from paramreg.data.samplers import StepSampler, share
 from paramreg.errors import ParamregError
-from paramreg.training import ranks
+from paramreg.training.distributed import ranks
 from paramreg.training.randomness import fingerprint, seed_all
-from paramreg.training.signals import STOP_SIGNALS
+from paramreg.training.stopping import STOP_SIGNALS
 from paramreg.training.task import Dataset, Task
 
 Result = TypeVar("Result")

@@ -24,7 +24,7 @@ def json_safe(value: Any) -> Any:
 
 
 def _length_up_to(path: Path, step: int) -> int:
-    """How many bytes of the file are whole lines about steps up to ``step``."""
+    """How many bytes of the file are complete lines about steps up to ``step``."""
     length = 0
     with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
         for line in file:

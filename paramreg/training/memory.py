@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from paramreg.errors import ConfigError
 from paramreg.registry import Registry
-from paramreg.training import ranks
+from paramreg.training.distributed import ranks
 
 LARGE_BYTES = 1 << 29
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
@@ -25,12 +25,12 @@ class TooLarge(ConfigError):
     """The model cannot fit in memory."""
 
 
-class Large(BaseException):
-    """A build has asked for enough memory to be worth sizing up. No task should catch this."""
+class LargeBuild(BaseException):
+    """Ends a build that has asked for over ``LARGE_BYTES``. No task should catch this."""
 
 
 def limit(device: torch.device) -> float:
-    """The bytes of memory that one rank can hope for."""
+    """Return the bytes of memory for one rank: its GPU's, or its share of the machine's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     limits = [math.inf]
@@ -56,12 +56,12 @@ class _CountingAllocations(TorchFunctionMode):
             size = size[0] if size and isinstance(size[0], tuple | list) else size
             self.requested += math.prod(size) * (kwargs.get("dtype") or torch.float32).itemsize
             if self.requested > LARGE_BYTES:
-                raise Large
+                raise LargeBuild
         return func(*args, **kwargs)
 
 
 def stop_when_large() -> contextlib.AbstractContextManager:
-    """Raise ``Large`` instead of allocating more than ``LARGE_BYTES`` of new tensors in all."""
+    """Raise ``LargeBuild`` instead of allocating more than ``LARGE_BYTES`` in all."""
     return _CountingAllocations()
 
 
@@ -88,14 +88,14 @@ def weights_within(most: float) -> Iterator[None]:
 
 def check_fits(registry: Registry, device: torch.device, strategy: str) -> None:
     """Compare weights, gradients, masters and state with the memory. Activations come on top."""
-    whole = shardable = 0
+    replicated = shardable = 0
     for info in registry:
         elements, width = info.param.numel(), max(4, info.param.element_size())
-        whole += info.param.nbytes + width * elements * (info.trainable and not info.sparse)
+        replicated += info.param.nbytes + width * elements * (info.trainable and not info.sparse)
         shardable += 0 if info.master is None else info.master.nbytes
         if info.trainable and info.optimizer is not None:
             shardable += width * info.optimizer.state_elements(info.shape)
-    needed = whole + shardable / (ranks.world_size() if strategy == "fsdp" else 1)
+    needed = replicated + shardable / (ranks.world_size() if strategy == "fsdp" else 1)
     if needed > limit(device):
         raise TooLarge(
             f"The model is too large: its weights, gradients and optimizer state take "

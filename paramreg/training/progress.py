@@ -11,7 +11,7 @@ from paramreg.training.settings import Train
 
 @attrs.define(kw_only=True)
 class Progress:
-    """The data position and all random state follow from the seed and these counts."""
+    """The counters and results of a run. With the seed, they fix its data and random state."""
 
     step: int = 0
     stage: int = 0
@@ -30,7 +30,7 @@ class Progress:
         self.stage_first_step, self.stage_first_update = self.step, updates
         self.data_order, self.terms_per_sample = {}, None
 
-    def hold_to(self, data_order: dict[str, Any], stage_end: int) -> None:
+    def check_data_order(self, data_order: dict[str, Any], stage_end: int) -> None:
         """Record what decides a step's samples, and refuse to resume if it has changed."""
         changes = [
             f"{key} was {saved}, is {data_order[key]}"
@@ -53,7 +53,8 @@ class Progress:
             return
         if name not in metrics:
             raise ConfigError(
-                f"train.keep_best: the task has no metric {name!r}. {suggest(name, metrics)}"
+                f"train.keep_best: the task has no metric {name!r}. {suggest(name, metrics)}",
+                key="train.keep_best",
             )
         value, best = metrics[name], self.best_value
         direction = train.best_is or ("lowest" if "loss" in name else "highest")
@@ -62,7 +63,7 @@ class Progress:
             self.best_step, self.best_value = self.step, value
 
     def result(self) -> dict[str, Any]:
-        """Without test data, the last step's loss stands for the run's."""
+        """Return the run's result. Without test data, ``loss`` is that of the last step."""
         result: dict[str, Any] = {"steps": self.step, "train_loss": self.train_loss}
         result |= dict(self.metrics) if self.metrics else {"loss": self.train_loss}
         return result if self.best_step is None else result | {"best_step": self.best_step}

@@ -25,7 +25,8 @@ def _section(kind: type, **field: Any) -> Any:
             if not isinstance(item, kind):
                 raise ConfigError(
                     f"{attribute.name} takes paramreg.training.{kind.__name__} objects, "
-                    f"got {item!r}."
+                    f"got {item!r}.",
+                    key=attribute.name,
                 )
 
     return attrs.field(validator=check, **field)
@@ -52,7 +53,7 @@ class Recipe:
     def __attrs_post_init__(self) -> None:
         if type(self.seed) is not int or not 0 <= self.seed < 2**63:
             raise ConfigError(
-                f"seed must be a whole number from 0 to 2**63 - 1, got {self.seed!r}."
+                f"seed must be a whole number from 0 to 2**63 - 1, got {self.seed!r}.", key="seed"
             )
         length = "steps" if self.train.steps else "epochs" if self.train.epochs else None
         steps = [stage.steps for stage in self.stages]
@@ -60,20 +61,25 @@ class Recipe:
         if self.stages and length and not is_total:
             raise ConfigError(
                 f"train.{length} is set, but each of the stages has its own length. Set it to "
-                f"null, and change those instead, as in stages.0.{length}."
+                f"null, and change those instead, as in stages.0.{length}.",
+                key=f"train.{length}",
             )
         if not self.stages and not length:
-            raise ConfigError("The run needs a length: set train.steps or train.epochs.")
+            raise ConfigError(
+                "The run needs a length: set train.steps or train.epochs.", key="train.steps"
+            )
         for index, stage in enumerate(self.stages):
             try:
                 if stage.task:
                     with_settings(self.task, stage.task)
             except ConfigError as error:
-                raise ConfigError(f"stages[{index}].task: {error}") from None
+                section = f"stages[{index}].task"
+                key = f"{section}.{error.key}" if error.key else section
+                raise ConfigError(f"{section}: {error}", key=key) from None
 
 
 def stages_of(recipe: Recipe) -> list["StageRecipe"]:
-    """A run without stages has one."""
+    """Return the stages of a run. A run that declares none has one."""
     stages = recipe.stages or [Stage(steps=recipe.train.steps, epochs=recipe.train.epochs)]
     return [StageRecipe(recipe, index, stage) for index, stage in enumerate(stages)]
 
@@ -96,7 +102,7 @@ class StageRecipe:
         return usual | dict(self.own.task)
 
     def task(self, earlier: Task) -> Task:
-        """The stage's task, which knows all that the ``earlier`` one has learnt."""
+        """Return ``earlier`` with this stage's settings, keeping what it has learnt."""
         settings = self.task_settings
         return with_settings(earlier, settings) if settings else earlier
 
@@ -107,7 +113,7 @@ class StageRecipe:
     def batches(
         self, task: Task, data: Dataset, device: torch.device, *, shared: bool
     ) -> OrderedBatches:
-        """The data in order, for anything but training."""
+        """Return the data in batches, in order, for evaluation and inference."""
         train = self.recipe.train
         return OrderedBatches(
             task=task,
@@ -128,12 +134,13 @@ class StageRecipe:
         if not sampler.steps_per_epoch:
             raise ConfigError(
                 f"train.drop_last leaves no batch: the training data has {samples} samples and "
-                f"the batch size is {self.batch_size}."
+                f"the batch size is {self.batch_size}.",
+                key="train.drop_last",
             )
         return sampler
 
     def data_order(self, samples: int) -> dict[str, Any]:
-        """All that ``sampler`` depends on."""
+        """Return the settings that decide the order of the samples."""
         return {
             "seed": self.recipe.seed,
             "training samples": samples,

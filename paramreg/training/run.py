@@ -7,34 +7,35 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from paramreg.errors import CheckpointError, ConfigError, ParamregError, TrainingError
 from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
-from paramreg.registry import Registry
-from paramreg.training import building, checkpoints, events, folder, health, ranks, state
-from paramreg.training.endings import Interrupted
-from paramreg.training.evaluation import evaluating, measure
-from paramreg.training.hooks import checked_model, open_data
+from paramreg.training import building, checkpoints, events, folder
+from paramreg.training.distributed import ranks
+from paramreg.training.distributed.strategy import Strategy
+from paramreg.training.hooks import autocast, evaluating, measure, open_data
 from paramreg.training.loading import OrderedBatches, StepData, StepSource, load
 from paramreg.training.log import RunLog, json_safe
+from paramreg.training.monitoring import (
+    Hyperparameters,
+    UpdateRatios,
+    diagnose_bad_loss,
+    first_bad_value,
+)
 from paramreg.training.progress import Progress
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
-from paramreg.training.sharding import Sharded, check_shardable
-from paramreg.training.signals import StopRequest
 from paramreg.training.step import Gradients, Learner
-from paramreg.training.strategies import Replicated, Strategy
+from paramreg.training.stopping import Interrupted, StopRequest
 from paramreg.training.task import Dataset
-from paramreg.training.watching import Hyperparameters, UpdateRatios
 
 # Under loss scaling a half-precision forward pass may overflow now and then, and do no harm.
 TOLERATED_BAD_LOSSES = 2
 
 
 class Run:
-    """Every rank has one. ``report`` and the files of ``out`` are for rank 0 alone."""
+    """The training loop. Every rank runs one; rank 0 alone reports events and writes the log."""
 
     def __init__(
         self,
@@ -46,26 +47,28 @@ class Run:
     ) -> None:
         self.recipe, self.out, self.device, self.report = recipe, out, device, report
         self.stages = stages_of(recipe)
-        self.progress = state.read_progress(checkpoint) if checkpoint else Progress()
+        self.progress = checkpoints.read_progress(checkpoint) if checkpoint else Progress()
         self._files = out if ranks.rank() == 0 else None
         self._log: RunLog | None = None
         self._stop = StopRequest()
+        self._saver = out and checkpoints.Saver(out, recipe.train.keep_checkpoints, report)
         if self.progress.stage >= len(self.stages):
             raise CheckpointError(
                 f"{checkpoint} is in stage {self.progress.stage + 1}, but the run now has "
-                f"{len(self.stages)}."
+                f"{len(self.stages)}.",
+                key="stages",
             )
 
         self.task = self.stage.task(recipe.task)
         if checkpoint is not None:
             self.task.restore(checkpoint / folder.TASK_FILES)
         self._open_data()
-        model = building.build_model(self.stage, self.task, self.train_data, device)
-        if checkpoint is None:
-            building.warm_start(Registry.from_module(model), recipe.warm_start)
-        self._set_up_stage(model)
+        strategy = building.first_strategy(
+            self.stage, self.task, self.train_data, device, report, resuming=checkpoint is not None
+        )
+        self._set_up_stage(strategy)
         if checkpoint is not None:
-            state.load(checkpoint, self.learner.optimizer)
+            checkpoints.load(checkpoint, self.learner.optimizer)
 
     @property
     def stage(self) -> StageRecipe:
@@ -78,6 +81,9 @@ class Run:
                 folder.remove(self._files / folder.RESULT)
                 self._log = RunLog(self._files, self.progress.step, self.recipe.train.tensorboard)
                 stack.callback(self._log.close)
+            if self._saver is not None:
+                stack.callback(self._saver.close)
+            stack.callback(lambda: self.learner.strategy.close())
             stack.enter_context(self._stop.listening())
             self._train_stage()
             while self.progress.stage + 1 < len(self.stages):
@@ -89,25 +95,22 @@ class Run:
         seed_all("open", self.recipe.seed)
         self.train_data, self.test_data = open_data(self.task, self.recipe.data)
         if self.recipe.train.keep_best and self.test_data is None:
-            raise ConfigError("train.keep_best needs something to evaluate on: set data.test.")
+            raise ConfigError(
+                "train.keep_best needs something to evaluate on: set data.test.",
+                key="train.keep_best",
+            )
 
-    def _set_up_stage(self, model: nn.Module, earlier: RegistryOptimizer | None = None) -> None:
+    def _set_up_stage(self, strategy: Strategy, earlier: RegistryOptimizer | None = None) -> None:
         stage, progress, samples = self.stage, self.progress, len(self.train_data)
         self.stage_end = progress.stage_first_step + stage.steps(samples)
         later = self.stages[stage.index + 1 :]
         self.total_steps = self.stage_end + sum(other.steps(samples) for other in later)
-        progress.hold_to(stage.data_order(samples), self.stage_end)
+        progress.check_data_order(stage.data_order(samples), self.stage_end)
 
-        registry = Registry.from_module(model.to(self.device))
-        building.cast(registry, self.recipe.precision)
+        registry = strategy.registry
         for other in later:
             if other.task_settings == stage.task_settings:
                 other.check_policies(registry)  # now, rather than hours from now
-        sharded = self.recipe.train.strategy == "fsdp"
-        if sharded:
-            check_shardable(registry)
-        kind = Strategy if ranks.world_size() == 1 else Sharded if sharded else Replicated
-        strategy = kind(model, self.device)
         steps = self.stage_end - progress.stage_first_step
         optimizer = stage.make_optimizer(registry, progress.stage_first_update, steps)
         if earlier is not None:
@@ -116,23 +119,22 @@ class Run:
         self.learner = Learner(
             recipe=self.recipe,
             task=self.task,
-            model=model.train(),
+            model=strategy.model.train(),
             optimizer=optimizer,
             strategy=strategy,
         )
 
     def _next_stage(self) -> None:
         learner, progress, before = self.learner, self.progress, self.stage
-        learner.strategy.release()
         progress.start_next_stage(learner.optimizer.updates)
-        model = learner.model
-        if self.stage.task_settings != before.task_settings:
+        grow = self.stage.task_settings != before.task_settings
+        if grow:
             self.task = self.stage.task(self.task)
             self._open_data()
-            seed_all("grow", self.recipe.seed, progress.stage, device=self.device)
-            grown = self.task.grow(model.eval(), self.train_data, self._batches(self.train_data))
-            model = checked_model(grown, self.task, "grow")
-        self._set_up_stage(model, learner.optimizer)
+        strategy = building.next_strategy(
+            learner.strategy, self.stage, self.task, self.train_data, self.report, grow=grow
+        )
+        self._set_up_stage(strategy, learner.optimizer)
 
     def _batches(self, data: Dataset) -> OrderedBatches:
         return self.stage.batches(self.task, data, self.device, shared=True)
@@ -195,7 +197,9 @@ class Run:
             self._log.write(record)
         is_best = progress.best_step == progress.step
         if is_best or gradients.stop_signal or self._is_due(train.checkpoint_every):
-            self._save()
+            self._save(wait=bool(gradients.stop_signal) or progress.step == self.stage_end)
+        if self._saver is not None:
+            self._saver.poll()
         if gradients.stop_signal and progress.step < self.total_steps:
             saved = f" Resume it from {self.out}." if self.out else ""
             message = f"The run was stopped by a signal after step {progress.step}.{saved}"
@@ -208,7 +212,7 @@ class Run:
         self.progress.metrics = {}  # so that they are measured again
         with contextlib.suppress(ParamregError):
             self._log.write(record)
-            self._save()
+            self._save(wait=True)
             text = f"The evaluation failed. Step {self.progress.step} is saved, to resume from."
             self.report(events.Notice(text=text, warning=True))
 
@@ -243,51 +247,48 @@ class Run:
         progress.bad_losses = 0 if loss is None or math.isfinite(loss) else progress.bad_losses + 1
         tolerated = TOLERATED_BAD_LOSSES if self.recipe.precision.loss_scale else 0
         if progress.bad_losses > tolerated:
-            cause = health.diagnosis(self.learner.optimizer.registry)
+            cause = diagnose_bad_loss(self.learner.optimizer.registry)
             raise self._diverged(f"The loss is {loss} at step {progress.step + 1}. {cause}")
 
     def _diverged(self, what: str) -> TrainingError:
+        if self._saver is not None:
+            self._saver.wait()
         if self.out is not None and (steps := checkpoints.saved_steps(self.out)):
             what += f" The last good checkpoint is {checkpoints.path_of(self.out, steps[-1])}."
         return TrainingError(f"{what} Try a lower rate, or train.max_grad_norm.")
 
     def _evaluate(self, data: Dataset) -> dict[str, float]:
-        with self.learner.strategy.whole():
+        with self.learner.strategy.inference():
             metrics = measure(self.learner.model, self._batches(data), self.recipe.precision)
         self.progress.note_metrics(ranks.from_first(metrics), self.recipe.train)
         self.report(events.Evaluated(step=self.progress.step, metrics=self.progress.metrics))
         return self.progress.metrics
 
-    def _save(self) -> None:
+    def _save(self, *, wait: bool) -> None:
         progress, optimizer = self.progress, self.learner.optimizer
-        if name := health.first_bad_value(optimizer.registry):
+        if name := first_bad_value(optimizer.registry):
             raise self._diverged(f"After step {progress.step}, {name!r} is not finite.")
-        if self.out is None:
+        if self._saver is None:
             return
         if self._log is not None:
             self._log.sync()
-        state.save(self.out, progress, self.task, optimizer)
-        if self._files is not None:
-            checkpoints.prune(self.out, self.recipe.train.keep_checkpoints, progress.best_step)
-        ranks.gather_numbers([0])  # a rank that left now would have the launcher end rank 0
-        path = checkpoints.path_of(self.out, progress.step)
-        self.report(events.Saved(step=progress.step, path=path))
+        self._saver.start(progress, self.task, optimizer)
+        if wait:
+            self._saver.wait()
 
     def _finish(self) -> dict[str, Any]:
         progress, model = self.progress, self.learner.model
         if self.test_data is not None and not progress.metrics:
             self._evaluate(self.test_data)
-        self.learner.strategy.release()
-        result = progress.result()
+        result, strategy = progress.result(), self.learner.strategy
+        if self.out is not None:
+            checkpoints.write_final(self.out, self.task, strategy.registry)
         if self._files is not None:
-            with folder.replacing(self._files / folder.TASK_FILES) as partial:
-                state.write_task_files(self.task, partial)
-            with folder.naming_failures(self._files / folder.WEIGHTS):
-                state.write_weights(self.learner.optimizer.registry, self._files / folder.WEIGHTS)
             folder.write_json(self._files / folder.RESULT, json_safe(result))  # last: it says done
         seed_all("closing", self.recipe.seed, device=self.device)
-        with evaluating(model), building.autocast(self.recipe.precision, self.device):
+        with strategy.inference(), evaluating(model), autocast(self.recipe.precision, self.device):
             text = self.task.closing_text(model)
+        strategy.finish(self.out and self.out / folder.WEIGHTS)
         self.report(events.Finished(result=result, closing_text=text))
         ranks.gather_numbers([0])  # so that the files are there for whichever rank returns first
         return result

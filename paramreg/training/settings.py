@@ -23,13 +23,14 @@ HARMLESS_CHANGES = frozenset(
 )
 
 
-def _whole(low: int, default: int | None) -> Any:
+def _integer(low: int, default: int | None) -> Any:
     def check(section: object, field: Any, value: Any) -> None:
         if value is None and default is None:
             return
         if not is_whole(value, low):
             raise ConfigError(
-                f"{field.name} must be a whole number of at least {low}, got {value!r}."
+                f"{field.name} must be a whole number of at least {low}, got {value!r}.",
+                key=field.name,
             )
 
     return attrs.field(default=default, validator=check)
@@ -41,7 +42,9 @@ def _positive(default: float | None, *words: str) -> Any:
             return
         if not (is_number(value) and 0 < value < math.inf):
             others = "".join(f" or {word!r}" for word in words)
-            raise ConfigError(f"{field.name} must be a number above 0{others}, got {value!r}.")
+            raise ConfigError(
+                f"{field.name} must be a number above 0{others}, got {value!r}.", key=field.name
+            )
 
     return attrs.field(default=default, validator=check)
 
@@ -50,7 +53,9 @@ def _choice(default: str | None, *others: str) -> Any:
     def check(section: object, field: Any, value: Any) -> None:
         if value != default and value not in others:
             known = [word for word in (default, *others) if word]
-            raise ConfigError(f"{field.name} cannot be {value!r}. {suggest(value, known)}")
+            raise ConfigError(
+                f"{field.name} cannot be {value!r}. {suggest(value, known)}", key=field.name
+            )
 
     return attrs.field(default=default, validator=check)
 
@@ -65,7 +70,8 @@ def _check_device(section: object, field: Any, value: str) -> None:
             torch.device(value)
     except (RuntimeError, TypeError):
         raise ConfigError(
-            f"device must be 'auto' or a torch device such as 'cpu' or 'cuda:1', got {value!r}."
+            f"device must be 'auto' or a torch device such as 'cpu' or 'cuda:1', got {value!r}.",
+            key=field.name,
         ) from None
 
 
@@ -73,7 +79,8 @@ def _check_length(section: "Train | Stage") -> None:
     if section.steps is not None and section.epochs is not None:
         raise ConfigError(
             f"Give steps or epochs, not both: got steps {section.steps} and epochs "
-            f"{section.epochs}. Set one of them to null."
+            f"{section.epochs}. Set one of them to null.",
+            key="epochs",
         )
 
 
@@ -129,22 +136,22 @@ class Train:
         tensorboard: Also log to the run folder's ``tensorboard/``.
     """
 
-    steps: int | None = _whole(1, None)
-    epochs: int | None = _whole(1, None)
-    batch_size: int = _whole(1, 32)
-    accumulation: int = _whole(1, 1)
+    steps: int | None = _integer(1, None)
+    epochs: int | None = _integer(1, None)
+    batch_size: int = _integer(1, 32)
+    accumulation: int = _integer(1, 1)
     shuffle: bool = True
     drop_last: bool = False
     max_grad_norm: float | None = _positive(None)
-    eval_every: int | None = _whole(1, None)
-    eval_batch_size: int | None = _whole(1, None)
-    checkpoint_every: int | None = _whole(1, None)
-    keep_checkpoints: int = _whole(1, 2)
+    eval_every: int | None = _integer(1, None)
+    eval_batch_size: int | None = _integer(1, None)
+    checkpoint_every: int | None = _integer(1, None)
+    keep_checkpoints: int = _integer(1, 2)
     keep_best: str | None = None
     best_is: Literal["lowest", "highest"] | None = _choice(None, "lowest", "highest")
     strategy: Literal["ddp", "fsdp"] = _choice("ddp", "fsdp")
     timeout: float = _positive(600.0)
-    workers: int = _whole(0, 0)
+    workers: int = _integer(0, 0)
     device: str = attrs.field(default="auto", converter=str, validator=_check_device)
     backend: Literal["auto", "torch", "numba", "triton"] = _choice(
         "auto", "torch", "numba", "triton"
@@ -170,9 +177,9 @@ class Stage:
     """
 
     name: str | None = None
-    steps: int | None = _whole(1, None)
-    epochs: int | None = _whole(1, None)
-    batch_size: int | None = _whole(1, None)
+    steps: int | None = _integer(1, None)
+    epochs: int | None = _integer(1, None)
+    batch_size: int | None = _integer(1, None)
     optimizer: Rule | None = None
     policies: tuple[Policy | LayerDecay, ...] = attrs.field(default=(), converter=tuple)
     task: Mapping[str, Any] = attrs.field(factory=dict)
@@ -180,7 +187,7 @@ class Stage:
     def __attrs_post_init__(self) -> None:
         _check_length(self)
         if self.steps is None and self.epochs is None:
-            raise ConfigError("A stage needs a length: give it steps or epochs.")
+            raise ConfigError("A stage needs a length: give it steps or epochs.", key="steps")
 
 
 @attrs.frozen(kw_only=True)

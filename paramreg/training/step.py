@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from paramreg.errors import ConfigError
 from paramreg.optim import RegistryOptimizer
-from paramreg.training import hooks, ranks
-from paramreg.training.building import autocast
+from paramreg.training import hooks
+from paramreg.training.distributed import ranks
+from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.loading import MicroBatch, StepData, to_device
 from paramreg.training.progress import Progress
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe
-from paramreg.training.signals import StopRequest
-from paramreg.training.strategies import Strategy
+from paramreg.training.stopping import StopRequest
 from paramreg.training.task import Task
 
 
 class Gradients(NamedTuple):
-    """What all the ranks found. Times ``factor``, the gradients are those of the mean ``loss``."""
+    """A step's mean loss over all ranks, and the factor that makes the gradients those of it."""
 
     loss: float | None  # None if the step counted no terms
     factor: float
@@ -30,7 +30,7 @@ class Gradients(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Learner:
-    """What trains in one stage."""
+    """The task, model, optimizer and strategy of one stage, which compute a step's gradients."""
 
     recipe: Recipe
     task: Task
@@ -79,7 +79,7 @@ class Learner:
 
     def _loss(self, batch: Any, *, first: bool) -> tuple[Tensor, float]:
         batch, precision = to_device(batch, self.strategy.device), self.recipe.precision
-        with autocast(precision, self.strategy.device):
+        with hooks.autocast(precision, self.strategy.device):
             total, count = hooks.summed_loss(self.task, self.model, batch, precision)
         if first and hooks.is_mean(total, count):
             warnings.warn(

@@ -139,7 +139,9 @@ def with_settings(task: Task, changes: Mapping[str, Any]) -> Task:
     for key in changes:
         if key not in known:
             raise ConfigError(
-                f"A stage sets task.{key}, which {type(task).__name__} lacks. {suggest(key, known)}"
+                f"A stage sets task.{key}, which {type(task).__name__} lacks. "
+                f"{suggest(key, known)}",
+                key=key,
             )
     changed = attrs.evolve(task, **changes)  # type: ignore[misc]
     names = {field.name for field in fields}

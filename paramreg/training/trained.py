@@ -12,8 +12,9 @@ from torch import nn
 
 from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.registry import Registry, load_weights
-from paramreg.training import building, checkpoints, events, folder, hooks, ranks, state
-from paramreg.training.evaluation import evaluating, measure
+from paramreg.training import building, checkpoints, events, folder, hooks
+from paramreg.training.distributed import ranks
+from paramreg.training.hooks import evaluating, measure
 from paramreg.training.loading import OrderedBatches
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
@@ -63,7 +64,7 @@ class TrainedModel:
     def _apply(self, hook: Callable, check: Callable, data: Dataset) -> Iterator[Any]:
         precision, batches = self._stage.recipe.precision, self._batches(data)
         for batch, left in zip(batches, range(len(data), 0, -batches.batch_size), strict=True):
-            with evaluating(self.model), building.autocast(precision, self._device):
+            with evaluating(self.model), hooks.autocast(precision, self._device):
                 result = hook(self.model, batch)
             yield check(result, self.task, min(left, batches.batch_size))
 
@@ -75,7 +76,7 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
         source, stage, step = run, stages[-1], folder.read_result(run)["steps"]
     else:
         source = _checkpoint_in(run, report)
-        progress = state.read_progress(source)
+        progress = checkpoints.read_progress(source)
         stage, step = stages[min(progress.stage, len(stages) - 1)], progress.step
 
     task = stage.task(recipe.task)
@@ -106,7 +107,7 @@ def _checkpoint_in(run: Path, report: Callable[[events.Event], None]) -> Path:
         if problem := checkpoints.damage(run):
             raise CheckpointError(f"{run} is damaged: {problem}.")
         return run
-    checkpoint, damaged = checkpoints.newest_whole(run)
+    checkpoint, damaged = checkpoints.newest_sound(run)
     for path, problem in damaged.items():
         report(events.Notice(text=f"{path} is damaged: {problem}.", warning=True))
     if checkpoint is None:

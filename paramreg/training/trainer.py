@@ -1,4 +1,4 @@
-"""The public face of the training loop."""
+"""The Trainer: fit, explain and load a run."""
 
 import contextlib
 import copy
@@ -11,12 +11,14 @@ from torch import nn
 
 from paramreg.errors import ConfigError
 from paramreg.schedules import Real, is_open_ended
-from paramreg.training import building, checkpoints, events, folder, ranks
+from paramreg.training import building, checkpoints, events, folder
+from paramreg.training.distributed import ranks
 from paramreg.training.hooks import open_data
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe, stages_of
 from paramreg.training.run import Run
 from paramreg.training.settings import HARMLESS_CHANGES
+from paramreg.training.stopping import sharing_errors
 from paramreg.training.trained import TrainedModel, load_trained
 
 
@@ -67,7 +69,7 @@ class Trainer(Recipe):
         if resume and self.out is None:
             raise ConfigError("There is nothing to resume from: give the Trainer an out folder.")
         device = ranks.choose_device(self.train.device)
-        with ranks.sharing_errors(self.train.timeout), contextlib.ExitStack() as stack:
+        with sharing_errors(self.train.timeout), contextlib.ExitStack() as stack:
             ranks.join(device, self.train.timeout)
             checkpoint = None
             if self.out is not None and ranks.rank() == 0:
@@ -127,7 +129,7 @@ class Trainer(Recipe):
                     f"{out} already holds a run. Resume it, or choose another folder."
                 )
             return None
-        checkpoint, damaged = checkpoints.newest_whole(out)
+        checkpoint, damaged = checkpoints.newest_sound(out)
         for path, problem in damaged.items():
             aside = checkpoints.set_aside(path)
             text = f"{path} is damaged: {problem}. It was renamed to {aside.name}."

@@ -14,7 +14,8 @@ import torch
 import paramreg as pr
 from paramreg.errors import CheckpointError, ConfigError
 from paramreg.schedules import Cosine
-from paramreg.training import checkpoints, events, folder, state
+from paramreg.training import checkpoints, events, folder
+from paramreg.training.checkpoints import contents
 from tests.training.toys import (
     Toy,
     assert_same_run,
@@ -78,7 +79,7 @@ def test_loader_workers_resume_exactly(whole, tmp_path):
     ],
 )
 def test_any_rule_resumes_exactly_with_state_in_several_files(rule, tmp_path, monkeypatch):
-    monkeypatch.setattr(state, "PART_BYTES", 300)
+    monkeypatch.setattr(contents, "PART_BYTES", 300)
     toy_trainer(optimizer=rule, out=tmp_path / "whole").fit()
     fit_until_stopped(toy_trainer(optimizer=rule, out=tmp_path / "cut", on_event=stop_after(4)))
     assert (checkpoints.path_of(tmp_path / "cut", 4) / "optimizer-2.safetensors").exists()

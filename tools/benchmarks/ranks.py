@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import paramreg as pr
 from paramreg.registry.tensors import local
 from paramreg.training import Train, events, launch, ranks
-from paramreg.training.sharding import Sharded
+from paramreg.training.distributed.fsdp import Sharded
 
 RANKS, ROUNDS, STEPS, WARM_UP = 2, 12, 16, 4
 CHARACTERS, CONTEXT, WIDTH, BATCH_SIZE = 65, 64, 128, 12

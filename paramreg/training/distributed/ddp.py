@@ -1,7 +1,4 @@
-"""How the gradients of one step come together: in one process, or on replicas."""
-
-import contextlib
-from collections.abc import Iterator
+"""Replicate the model on every rank, with DistributedDataParallel."""
 
 import torch
 from torch import Tensor, nn
@@ -9,75 +6,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paramreg.errors import TrainingError
 from paramreg.optim import RegistryOptimizer
-from paramreg.registry import ParamInfo, Registry
-from paramreg.training import exchange, ranks
-
-
-class Strategy:
-    """One process, and the calls that every strategy answers. An instance serves one stage.
-
-    A step is ``begin_step``, then ``backward`` for each micro-batch, then ``end_step``. By then
-    each gradient is the mean of the ranks' gradients, or None if no rank had one.
-    """
-
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.device = device
-        self.registry = Registry.from_module(model)
-
-    def begin_step(self) -> None:
-        """Make the model ready to run."""
-
-    def backward(self, optimizer: RegistryOptimizer, loss: Tensor | None, last: bool) -> None:
-        """Accumulate gradients. ``loss`` is None on a rank that has nothing to learn from."""
-        if loss is not None:
-            optimizer.backward(loss)
-
-    def end_step(self, numbers: list[float]) -> list[list[float]]:
-        """Finish the gradients, and return every rank's ``numbers``."""
-        return [numbers]
-
-    @contextlib.contextmanager
-    def whole(self) -> Iterator[None]:
-        """Let each rank run the model on its own, without gradients."""
-        yield
-
-    def release(self) -> None:
-        """Leave a plain model behind."""
-
-
-class Parallel(Strategy):
-    """Several ranks, which start from rank 0's values and keep their computed parameters equal."""
-
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__(model, device)
-        self.registry.refresh()
-        for info in self.registry:
-            info.sync_master()
-        exchange.broadcast(info.param for info in self.registry)
-        exchange.broadcast(info.master for info in self.registry if info.master is not None)
-        self._computed = [info for info in self.registry if info.computed]
-
-    def _sync_computed(self) -> None:
-        if self._computed:
-            self.registry.refresh()  # a forward pass may assign a new tensor to a buffer
-            exchange.sync_computed(self._computed)
-
-
-class Anchor(nn.Module):
-    """Add zero times a parameter to a loss, so that even an idle rank has a backward pass."""
-
-    def __init__(self, device: torch.device, **children: nn.Module) -> None:
-        super().__init__()
-        self.zero = nn.Parameter(torch.zeros((), device=device))
-        for name, child in children.items():
-            self.add_module(name, child)
-
-    def forward(self, loss: Tensor | None) -> Tensor:
-        return self.zero * 0 if loss is None else loss + self.zero * 0
+from paramreg.registry import ParamInfo
+from paramreg.training.distributed import collectives, ranks
+from paramreg.training.distributed.strategy import Anchor, Parallel
 
 
 class Replicated(Parallel):
-    """A whole model on each rank.
+    """The ``ddp`` strategy: a full copy of the model on each rank.
 
     DDP is given the parameters that it can carry, rather than the model, so tasks see the model
     they built. It is made at the stage's first backward pass, when it is known what trains.
@@ -123,13 +58,16 @@ class Replicated(Parallel):
         )
 
     def end_step(self, numbers: list[float]) -> list[list[float]]:
-        gathered = ranks.gather_numbers([*numbers, *map(exchange.holding, self._others)])
-        holdings = zip(*(map(int, row[len(numbers) :]) for row in gathered), strict=True)
-        exchange.average_gradients(self._others, list(holdings))
+        gathered = ranks.gather_numbers([*numbers, *map(collectives.gradient_layout, self._others)])
+        layouts = zip(*(map(int, row[len(numbers) :]) for row in gathered), strict=True)
+        collectives.average_gradients(self._others, list(layouts))
         self._sync_computed()
         return [row[: len(numbers)] for row in gathered]
 
     def release(self) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._ddp is not None:
             # Its hooks on the parameters would otherwise last until it is garbage collected.
             self._ddp._remove_autograd_hooks()

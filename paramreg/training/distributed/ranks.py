@@ -1,27 +1,22 @@
 """This process's place in a job on torch.distributed. One process alone is rank 0 of 1."""
 
 import atexit
-import contextlib
 import datetime
 import os
-import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from paramreg.errors import ConfigError
-from paramreg.training.endings import Interrupted, PeerLost
 
 Value = TypeVar("Value")
 
-# Gloo raises plain RuntimeErrors.
-_GLOO_FAILURE = re.compile(r"gloo/transport|pair closure|Connection (closed|reset) by peer")
 _SECONDS_TO_LEAVE = 0.25
-_store: "dist.Store | None" = None  # of a job that ``join`` set up
-_runs = 0  # a script may go on to another run after one has failed
+store: "dist.Store | None" = None  # of a job that ``join`` set up
+in_fit = False  # whether all ranks are known to run the same code
 
 
 def _joined() -> bool:
@@ -59,13 +54,15 @@ def choose_device(name: str) -> torch.device:
     count = torch.accelerator.device_count() if accelerator is not None else 0
     if accelerator is None or accelerator.type != device.type:
         raise ConfigError(
-            f"train.device is {name!r}, but torch finds no such device. Use 'auto' or 'cpu'."
+            f"train.device is {name!r}, but torch finds no such device. Use 'auto' or 'cpu'.",
+            key="train.device",
         )
     index = (device.index or 0) + _launched("LOCAL_RANK", 0)
     if index >= count:
         raise ConfigError(
             f"train.device: rank {rank()} needs {device.type}:{index}, but this machine has "
-            f"{count} such devices. Start fewer ranks, or use 'cpu'."
+            f"{count} such devices. Start fewer ranks, or use 'cpu'.",
+            key="train.device",
         )
     torch.accelerator.set_device_index(index)
     return torch.device(device.type, index)
@@ -73,17 +70,17 @@ def choose_device(name: str) -> torch.device:
 
 def join(device: torch.device, timeout: float) -> None:
     """Join the job that the launcher's variables describe, unless the caller has done so."""
-    global _store
+    global store
     if world_size() == 1 or _joined():
         return
     limit = datetime.timedelta(seconds=timeout)
-    store, own_rank, size = next(dist.rendezvous("env://", timeout=limit))
+    shared, own_rank, size = next(dist.rendezvous("env://", timeout=limit))
     # The launcher's store outlives its restarts of the job.
-    _store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), shared)
     backend = "gloo"
     if device.type != "cpu":
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    dist.init_process_group(backend, store=_store, rank=own_rank, world_size=size, timeout=limit)
+    dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=limit)
     # Leaving only at exit lets a failing rank print its error before the others notice.
     atexit.register(_leave)
 
@@ -97,47 +94,6 @@ def _leave() -> None:
     if _joined():
         dist.destroy_process_group()
     time.sleep(_SECONDS_TO_LEAVE)
-
-
-def _error_key() -> str:
-    return f"paramreg/first_error/{_runs}"
-
-
-def first_error() -> str | None:
-    """What the first rank to fail said, if one has."""
-    with contextlib.suppress(RuntimeError):  # the store may have gone with its host
-        if _store is not None and _store.check([_error_key()]):
-            return _store.get(_error_key()).decode()
-    return None
-
-
-@contextlib.contextmanager
-def sharing_errors(timeout: float) -> Iterator[None]:
-    """Tell the other ranks of an error here, and turn a broken collective into ``PeerLost``."""
-    global _runs
-    _runs += 1
-    try:
-        yield
-    except Interrupted:
-        raise
-    except Exception as error:
-        if world_size() == 1:
-            raise
-        lost = isinstance(error, dist.DistError) or (
-            type(error) is RuntimeError and _GLOO_FAILURE.search(str(error))
-        )
-        said = f"Rank {rank()} failed with {type(error).__name__}: {error}"
-        if lost:
-            said = first_error() or (
-                f"Rank {rank()} lost contact with another rank, which died or did not answer "
-                f"within train.timeout ({timeout:g} s): {error}"
-            )
-        with contextlib.suppress(RuntimeError):
-            if _store is not None:
-                _store.compare_set(_error_key(), "", said)
-        if lost:
-            raise PeerLost(said) from None
-        raise
 
 
 def gather_numbers(numbers: Sequence[float]) -> list[list[float]]:
@@ -166,5 +122,15 @@ def from_first(value: Value) -> Value:
     """Rank 0's value."""
     box = [value]
     if world_size() > 1:
-        dist.broadcast_object_list(box, src=0)
+        with torch.device("cpu"):  # a task may call this while it builds on the meta device
+            dist.broadcast_object_list(box, src=0)
     return box[0]
+
+
+def from_first_rank(value: Value) -> Value:
+    """Return rank 0's value within ``Trainer.fit``, and the caller's own anywhere else.
+
+    A task uses this for what must be equal on all ranks but may differ between machines, such as
+    the result of a clustering. Every rank must make the call, and the value is pickled.
+    """
+    return from_first(value) if in_fit else value

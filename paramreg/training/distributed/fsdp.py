@@ -10,8 +10,8 @@ from torch import nn
 from paramreg.errors import ConfigError, list_names
 from paramreg.registry import Registry
 from paramreg.registry.tensors import HALF_DTYPES, full_tensor
-from paramreg.training import ranks
-from paramreg.training.strategies import Anchor, Parallel
+from paramreg.training.distributed import ranks
+from paramreg.training.distributed.strategy import Anchor, Parallel
 
 
 def check_shardable(registry: Registry) -> None:
@@ -24,7 +24,10 @@ def check_shardable(registry: Registry) -> None:
     }
     reasons = [f"{list_names(names)} ({why})" for why, names in refused.items() if names]
     if reasons:
-        raise ConfigError(f"train.strategy 'fsdp' cannot shard {'; '.join(reasons)}. Use 'ddp'.")
+        raise ConfigError(
+            f"train.strategy 'fsdp' cannot shard {'; '.join(reasons)}. Use 'ddp'.",
+            key="train.strategy",
+        )
 
 
 class Sharded(Parallel):
@@ -40,7 +43,6 @@ class Sharded(Parallel):
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
         super().__init__(model, device)
-        self._model = model
         self._units: list[Any] = []
         self._own_hooks = [
             (hooks, set(hooks))
@@ -72,7 +74,7 @@ class Sharded(Parallel):
             hooks, own = self._own_hooks.pop()
             for key in hooks.keys() - own:
                 del hooks[key]
-        self._gathered = list(self._model.parameters())
+        self._gathered = list(self.model.parameters())
         for param in self._gathered:
             if param.dtype in HALF_DTYPES and param.grad_dtype != torch.float32:
                 param.grad_dtype = torch.float32
@@ -80,9 +82,10 @@ class Sharded(Parallel):
     def end_step(self, numbers: list[float]) -> list[list[float]]:
         grads = [param.grad for param in self._gathered]
         if sparse := [n for n, grad in enumerate(grads) if grad is not None and grad.is_sparse]:
-            name = list(dict(self._model.named_parameters()))[sparse[0]]
+            name = list(dict(self.model.named_parameters()))[sparse[0]]
             raise ConfigError(
-                f"train.strategy 'fsdp' cannot shard {name!r} (sparse gradients). Use 'ddp'."
+                f"train.strategy 'fsdp' cannot shard {name!r} (sparse gradients). Use 'ddp'.",
+                key="train.strategy",
             )
         gathered = ranks.gather_numbers([*numbers, *(grad is not None for grad in grads)])
         users = zip(*(row[len(numbers) :] for row in gathered), strict=True)
@@ -96,7 +99,7 @@ class Sharded(Parallel):
         return [row[: len(numbers)] for row in gathered]
 
     @contextlib.contextmanager
-    def full_tensor(self) -> Iterator[None]:
+    def inference(self) -> Iterator[None]:
         self.begin_step()
         try:
             yield

@@ -1,15 +1,19 @@
-"""What is logged about the optimizer: its schedules, active share and update sizes."""
+"""Measurements of a step: hyperparameters, update sizes, and values that are not finite."""
 
 import collections
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import ParamInfo, Registry
+from paramreg.registry.row_gradients import fold_row_gradients
 from paramreg.registry.tensors import local
 from paramreg.rules import RULES, Rule
+from paramreg.training.distributed import ranks
 
 SAMPLED_ELEMENTS = 1 << 14
 
@@ -78,3 +82,36 @@ class UpdateRatios:
                 change = float((_sample(info) - before).norm())
                 ratios[info.name] = float(f"{change / size:.4g}")
         return ratios
+
+
+def _is_finite(tensor: Tensor | None) -> bool:
+    if tensor is None:
+        return True
+    values = tensor.coalesce().values() if tensor.is_sparse else local(tensor.detach())
+    values = torch.view_as_real(values) if values.is_complex() else values
+    # Unlike isfinite, aminmax allocates nothing.
+    return not values.numel() or all(map(math.isfinite, torch.aminmax(values)))
+
+
+def _first_bad(infos: list[ParamInfo], tensors: Iterable[Tensor | None]) -> str | None:
+    own = next((n for n, tensor in enumerate(tensors) if not _is_finite(tensor)), len(infos))
+    first = int(min(number for (number,) in ranks.gather_numbers([own])))
+    return infos[first].name if first < len(infos) else None
+
+
+def first_bad_value(registry: Registry) -> str | None:
+    """Return the name of the first trained parameter with NaN or infinity on any rank."""
+    trained = [info for info in registry if info.trainable]
+    return _first_bad(trained, (info.param for info in trained))
+
+
+def diagnose_bad_loss(registry: Registry) -> str:
+    """Return a sentence that names the first value, or else gradient, that is not finite."""
+    learnt = [info for info in registry if not info.computed]
+    if name := _first_bad(learnt, (info.param for info in learnt)):
+        return f"The first parameter with a value that is not finite is {name!r}."
+    for info in learnt:
+        fold_row_gradients(info)
+    if name := _first_bad(learnt, (info.param.grad for info in learnt)):
+        return f"The first parameter with a gradient that is not finite is {name!r}."
+    return "All parameters and gradients are finite, so look at the data and the loss."

@@ -16,7 +16,9 @@ from paramreg.errors import CheckpointError
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import Registry, load_weights, save_weights
 from paramreg.registry.tensors import full_tensor, is_sharded
-from paramreg.training import checkpoints, folder, ranks
+from paramreg.training import folder
+from paramreg.training.checkpoints import catalog
+from paramreg.training.distributed import ranks
 from paramreg.training.progress import Progress
 from paramreg.training.task import Task
 
@@ -25,7 +27,7 @@ PART_BYTES = 1 << 26
 
 
 def write_weights(registry: Registry, path: Path | None) -> None:
-    """Every rank calls this; only rank 0 has a path."""
+    """Write a weight file. Every rank calls this, and only rank 0 has a path."""
     try:
         if path is not None or any(is_sharded(info.param) for info in registry):
             save_weights(registry, path or "")
@@ -43,7 +45,7 @@ def write_task_files(task: Task, path: Path) -> None:
 def save(run: Path, progress: Progress, task: Task, optimizer: RegistryOptimizer) -> None:
     """Write a checkpoint. Every rank calls this, and rank 0 writes."""
     writes = ranks.rank() == 0
-    with checkpoints.writing(run, progress.step) if writes else contextlib.nullcontext() as into:
+    with catalog.writing(run, progress.step) if writes else contextlib.nullcontext() as into:
         write_weights(optimizer.registry, into and into / folder.WEIGHTS)
         saved, tensors = _by_name(optimizer.state_dict())
         saved["files"] = []
@@ -54,7 +56,7 @@ def save(run: Path, progress: Progress, task: Task, optimizer: RegistryOptimizer
         if into is not None:
             write_task_files(task, into / folder.TASK_FILES)
             state = {"progress": attrs.asdict(progress), "optimizer": saved}
-            (into / checkpoints.STATE).write_text(json.dumps(state) + "\n", encoding="utf-8")
+            (into / catalog.STATE).write_text(json.dumps(state) + "\n", encoding="utf-8")
 
 
 def _by_name(state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -100,7 +102,7 @@ def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 def _read(checkpoint: Path) -> dict[str, Any]:
     try:
-        return json.loads((checkpoint / checkpoints.STATE).read_bytes())
+        return json.loads((checkpoint / catalog.STATE).read_bytes())
     except OSError as error:
         raise CheckpointError(
             f"Rank {ranks.rank()} cannot read {checkpoint}: {error.strerror}. The run folder must "

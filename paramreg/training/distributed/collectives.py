@@ -70,8 +70,8 @@ def sync_computed(computed: Sequence[ParamInfo]) -> None:
     broadcast(info.param for info in computed if info not in averaged)
 
 
-def holding(info: ParamInfo) -> int:
-    """Say what gradient this rank has, having summed the repeated rows of a sparse one."""
+def gradient_layout(info: ParamInfo) -> int:
+    """Return ``NO_GRADIENT``, ``DENSE``, or the number of distinct rows of a sparse gradient."""
     fold_row_gradients(info)
     grad = info.param.grad
     if grad is None:
@@ -82,10 +82,10 @@ def holding(info: ParamInfo) -> int:
     return len(grad.values())
 
 
-def average_gradients(infos: Sequence[ParamInfo], holdings: Sequence[Sequence[int]]) -> None:
-    """Average gradients, given each rank's ``holding`` for each. One that none has stays None."""
+def average_gradients(infos: Sequence[ParamInfo], layouts: Sequence[Sequence[int]]) -> None:
+    """Average gradients, given each rank's ``gradient_layout``. One that no rank has stays None."""
     dense = []
-    for info, held in zip(infos, holdings, strict=True):
+    for info, held in zip(infos, layouts, strict=True):
         param = info.param
         if DENSE in held:
             if param.grad is None:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from paramreg import files
 from paramreg.errors import CheckpointError
 from paramreg.training import folder
 
@@ -31,8 +32,8 @@ def _sha256(path: Path) -> str:
 
 
 def _checksums(checkpoint: Path) -> dict[str, str]:
-    files = sorted(path for path in checkpoint.rglob("*") if path.is_file())
-    return {path.relative_to(checkpoint).as_posix(): _sha256(path) for path in files}
+    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
+    return {path.relative_to(checkpoint).as_posix(): _sha256(path) for path in paths}
 
 
 @contextlib.contextmanager
@@ -46,7 +47,7 @@ def writing(run: Path, step: int) -> Iterator[Path]:
 
 
 def damage(checkpoint: Path) -> str | None:
-    """Say what is wrong with a checkpoint's files, if anything."""
+    """Return what is wrong with a checkpoint's files, or None if they are sound."""
     try:
         manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         is_newer = manifest["format_version"] > FORMAT_VERSION
@@ -70,7 +71,7 @@ def damage(checkpoint: Path) -> str | None:
     return None
 
 
-def newest_whole(run: Path) -> tuple[Path | None, dict[Path, str]]:
+def newest_sound(run: Path) -> tuple[Path | None, dict[Path, str]]:
     """Return the newest sound checkpoint, and what is wrong with each newer one."""
     damaged: dict[Path, str] = {}
     for step in reversed(saved_steps(run)):
@@ -92,7 +93,7 @@ def set_aside(checkpoint: Path) -> Path:
     """Rename a checkpoint so that it is neither resumed from nor counted among those to keep."""
     aside = checkpoint.with_name(f"{checkpoint.name}.damaged")
     with folder.naming_failures(aside):
-        folder.remove(aside)
+        files.remove(aside)
         return checkpoint.rename(aside)
 
 
@@ -100,9 +101,9 @@ def prune(run: Path, keep: int, best: int | None) -> None:
     """Delete all but the newest checkpoints and the best, and what killed runs left behind."""
     with folder.naming_failures(run / folder.CHECKPOINTS):
         for leftover in (run / folder.CHECKPOINTS).glob(".step-*.partial"):
-            folder.remove(leftover)
+            files.remove(leftover)
         for step in saved_steps(run)[:-keep]:
             if step != best:
                 old = path_of(run, step)
                 # Renamed first, so that a kill leaves no half of a checkpoint.
-                folder.remove(old.rename(old.with_name(f".{old.name}.partial")))
+                files.remove(old.rename(old.with_name(f".{old.name}.partial")))

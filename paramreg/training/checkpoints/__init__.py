@@ -1,0 +1,25 @@
+"""Saving a run's state, finding its checkpoints, and loading one."""
+
+from paramreg.training.checkpoints.catalog import (
+    MANIFEST,
+    damage,
+    newest_sound,
+    path_of,
+    saved_steps,
+    set_aside,
+)
+from paramreg.training.checkpoints.contents import load, read_progress
+from paramreg.training.checkpoints.saver import Saver, write_final
+
+__all__ = [
+    "MANIFEST",
+    "Saver",
+    "damage",
+    "load",
+    "newest_sound",
+    "path_of",
+    "read_progress",
+    "saved_steps",
+    "set_aside",
+    "write_final",
+]

@@ -1,0 +1,83 @@
+"""The interface between the training loop and the ways to spread a model over ranks."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from paramreg.optim import RegistryOptimizer
+from paramreg.registry import Registry
+from paramreg.training.distributed import collectives
+
+
+class Strategy:
+    """Training in one process, and the base of the other strategies.
+
+    An instance serves one stage.
+    A step is ``begin_step``, then ``backward`` for each micro-batch, then ``end_step``. By then
+    each gradient is the mean of the ranks' gradients, or None if no rank had one.
+    """
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self.model, self.device = model, device
+        self.registry = Registry.from_module(model)
+
+    def begin_step(self) -> None:
+        """Make the model ready to run."""
+
+    def backward(self, optimizer: RegistryOptimizer, loss: Tensor | None, last: bool) -> None:
+        """Accumulate gradients. ``loss`` is None on a rank that has nothing to learn from."""
+        if loss is not None:
+            optimizer.backward(loss)
+
+    def end_step(self, numbers: list[float]) -> list[list[float]]:
+        """Finish the gradients, and return every rank's ``numbers``."""
+        return [numbers]
+
+    @contextlib.contextmanager
+    def inference(self) -> Iterator[None]:
+        """Let each rank run the model on its own, without gradients."""
+        yield
+
+    def release(self) -> None:
+        """Turn the model back into an ordinary module. Every rank calls this."""
+
+    def finish(self, weights: Path | None) -> None:
+        """``release`` at the end of a run, whose final values are in the file ``weights``."""
+        self.release()
+
+    def close(self) -> None:
+        """Remove hooks, without communication. This is called after an error too."""
+
+
+class Parallel(Strategy):
+    """Several ranks, which start from rank 0's values and keep their computed parameters equal."""
+
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        super().__init__(model, device)
+        self.registry.refresh()
+        for info in self.registry:
+            info.sync_master()
+        collectives.broadcast(info.param for info in self.registry)
+        collectives.broadcast(info.master for info in self.registry if info.master is not None)
+        self._computed = [info for info in self.registry if info.computed]
+
+    def _sync_computed(self) -> None:
+        if self._computed:
+            self.registry.refresh()  # a forward pass may assign a new tensor to a buffer
+            collectives.sync_computed(self._computed)
+
+
+class Anchor(nn.Module):
+    """Add zero times a parameter to a loss, so that even an idle rank has a backward pass."""
+
+    def __init__(self, device: torch.device, **children: nn.Module) -> None:
+        super().__init__()
+        self.zero = nn.Parameter(torch.zeros((), device=device))
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, loss: Tensor | None) -> Tensor:
+        return self.zero * 0 if loss is None else loss + self.zero * 0
