@@ -3,9 +3,9 @@
 from paramreg.training import events
 from paramreg.training.distributed import ranks as ranks
 from paramreg.training.distributed.launching import launch
-from paramreg.training.distributed.ranks import from_first_rank
+from paramreg.training.distributed.ranks import PeerLost, from_first_rank
 from paramreg.training.settings import Data, Precision, Stage, Train, WarmStart
-from paramreg.training.stopping import Interrupted, PeerLost
+from paramreg.training.stopping import Interrupted
 from paramreg.training.task import Batches, Dataset, Task
 from paramreg.training.trained import TrainedModel
 from paramreg.training.trainer import StagePlan, Trainer

@@ -15,13 +15,14 @@ from paramreg.files import remove
 METRICS = "metrics.jsonl"
 WEIGHTS = "weights.safetensors"
 RESULT = "result.json"
+CLOCK = "clock.jsonl"
 REGISTRY = "registry.json"
 CHECKPOINTS = "checkpoints"
 TASK_FILES = "task"
 TENSORBOARD = "tensorboard"
 LOCK = ".lock"
 # In the order of deleting: what says that a run is finished, then what says that it is ours.
-RUN_FILES = (RESULT, WEIGHTS, CHECKPOINTS, TASK_FILES, METRICS, TENSORBOARD, REGISTRY)
+RUN_FILES = (RESULT, WEIGHTS, CHECKPOINTS, TASK_FILES, METRICS, TENSORBOARD, CLOCK, REGISTRY)
 
 
 @contextlib.contextmanager

@@ -51,7 +51,9 @@ class Run:
         self._files = out if ranks.rank() == 0 else None
         self._log: RunLog | None = None
         self._stop = StopRequest()
-        self._saver = out and checkpoints.Saver(out, recipe.train.keep_checkpoints, report)
+        self._saver = (
+            None if out is None else checkpoints.Saver(out, recipe.train.keep_checkpoints, report)
+        )
         if self.progress.stage >= len(self.stages):
             raise CheckpointError(
                 f"{checkpoint} is in stage {self.progress.stage + 1}, but the run now has "
@@ -190,8 +192,9 @@ class Run:
         try:
             if self.test_data is not None and self._is_due(train.eval_every):
                 record["eval"] = self._evaluate(self.test_data)
-        except Exception:
-            self._rescue(record)
+        except Exception as error:
+            if ranks.can_communicate_after(error):
+                self._rescue(record)
             raise
         if self._log is not None:
             self._log.write(record)
@@ -206,12 +209,13 @@ class Run:
             raise Interrupted(message, gradients.stop_signal, progress.step)
 
     def _rescue(self, record: dict[str, Any]) -> None:
-        """Keep the steps before a failed evaluation. Ranks cannot: the others may not know."""
-        if self._log is None or ranks.world_size() > 1:
+        """Save the step whose evaluation has failed."""
+        if self._saver is None:
             return
         self.progress.metrics = {}  # so that they are measured again
         with contextlib.suppress(ParamregError):
-            self._log.write(record)
+            if self._log is not None:
+                self._log.write(record)
             self._save(wait=True)
             text = f"The evaluation failed. Step {self.progress.step} is saved, to resume from."
             self.report(events.Notice(text=text, warning=True))
@@ -258,10 +262,11 @@ class Run:
         return TrainingError(f"{what} Try a lower rate, or train.max_grad_norm.")
 
     def _evaluate(self, data: Dataset) -> dict[str, float]:
-        with self.learner.strategy.inference():
-            metrics = measure(self.learner.model, self._batches(data), self.recipe.precision)
-        self.progress.note_metrics(ranks.from_first(metrics), self.recipe.train)
-        self.report(events.Evaluated(step=self.progress.step, metrics=self.progress.metrics))
+        with ranks.together():
+            with self.learner.strategy.inference():
+                metrics = measure(self.learner.model, self._batches(data), self.recipe.precision)
+            self.progress.note_metrics(ranks.from_first(metrics), self.recipe.train)
+            self.report(events.Evaluated(step=self.progress.step, metrics=self.progress.metrics))
         return self.progress.metrics
 
     def _save(self, *, wait: bool) -> None:

@@ -2,19 +2,15 @@
 
 import contextlib
 import os
-import re
 import signal
 import threading
 from collections.abc import Iterator
 
-import torch.distributed as dist
-
 from paramreg.errors import TrainingError
 from paramreg.training.distributed import ranks
+from paramreg.training.distributed.ranks import PeerLost
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# Gloo raises plain RuntimeErrors.
-_GLOO_FAILURE = re.compile(r"gloo/transport|pair closure|Connection (closed|reset) by peer")
 _runs = 0  # a script may go on to another run after one has failed
 
 
@@ -24,10 +20,6 @@ class Interrupted(TrainingError):
     def __init__(self, message: str, signal: int = 0, step: int = 0) -> None:
         super().__init__(message)
         self.signal, self.step = signal, step
-
-
-class PeerLost(TrainingError):
-    """This rank was sound, but another failed or stopped answering."""
 
 
 class StopRequest:
@@ -87,10 +79,8 @@ def sharing_errors(timeout: float) -> Iterator[None]:
     except Exception as error:
         if ranks.world_size() == 1:
             raise
-        lost = isinstance(error, dist.DistError) or (
-            type(error) is RuntimeError and _GLOO_FAILURE.search(str(error))
-        )
-        said = f"Rank {ranks.rank()} failed with {type(error).__name__}: {error}"
+        lost = ranks.is_lost_contact(error)
+        said = ranks.describe_failure(error)
         if lost:
             said = first_error() or (
                 f"Rank {ranks.rank()} lost contact with another rank, which died or did not answer "

@@ -1,22 +1,36 @@
 """This process's place in a job on torch.distributed. One process alone is rank 0 of 1."""
 
 import atexit
+import contextlib
 import datetime
 import os
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from paramreg.errors import ConfigError
+from paramreg.errors import ConfigError, TrainingError
 
 Value = TypeVar("Value")
 
+# Gloo raises plain RuntimeErrors.
+_GLOO_FAILURE = re.compile(r"gloo/transport|pair closure|Connection (closed|reset) by peer")
 _SECONDS_TO_LEAVE = 0.25
 store: "dist.Store | None" = None  # of a job that ``join`` set up
 in_fit = False  # whether all ranks are known to run the same code
+
+
+class PeerLost(TrainingError):
+    """This rank was sound, but another failed or stopped answering."""
+
+    _is_reachable = False  # whether that rank still takes part in collectives
+
+
+class _Failure(str):
+    """The message of a rank that has raised within ``together``, sent in place of its value."""
 
 
 def _joined() -> bool:
@@ -114,17 +128,18 @@ def gather_objects(value: Value) -> list[Value]:
     if world_size() == 1:
         return [value]
     gathered: list[Any] = [None] * world_size()
-    dist.all_gather_object(gathered, value)
+    with torch.device("cpu"):  # a task may call this while it builds on the meta device
+        dist.all_gather_object(gathered, value)
+    if failure := next((item for item in gathered if isinstance(item, _Failure)), None):
+        lost = PeerLost(str(failure))
+        lost._is_reachable = True
+        raise lost
     return gathered
 
 
 def from_first(value: Value) -> Value:
-    """Rank 0's value."""
-    box = [value]
-    if world_size() > 1:
-        with torch.device("cpu"):  # a task may call this while it builds on the meta device
-            dist.broadcast_object_list(box, src=0)
-    return box[0]
+    """Return rank 0's value."""
+    return gather_objects(value if rank() == 0 else None)[0]  # type: ignore[return-value]
 
 
 def from_first_rank(value: Value) -> Value:
@@ -134,3 +149,37 @@ def from_first_rank(value: Value) -> Value:
     the result of a clustering. Every rank must make the call, and the value is pickled.
     """
     return from_first(value) if in_fit else value
+
+
+def describe_failure(error: Exception) -> str:
+    """Return the sentence that other ranks show for an error on this one."""
+    if isinstance(error, PeerLost):
+        return str(error)
+    return f"Rank {rank()} failed with {type(error).__name__}: {error}"
+
+
+def is_lost_contact(error: Exception) -> bool:
+    """Whether a collective raised this because another rank died or did not answer."""
+    is_gloo = type(error) is RuntimeError and _GLOO_FAILURE.search(str(error))
+    return isinstance(error, dist.DistError) or bool(is_gloo)
+
+
+def can_communicate_after(error: Exception) -> bool:
+    """Whether collectives still work, once ``together`` has raised this error."""
+    return error._is_reachable if isinstance(error, PeerLost) else not is_lost_contact(error)
+
+
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """Raise on every rank if the block raises on one: its own error there, ``PeerLost`` elsewhere.
+
+    Within the block, ranks may communicate by ``gather_objects``, which carries the news.
+    """
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, PeerLost) and not is_lost_contact(error):
+            with contextlib.suppress(PeerLost, RuntimeError):
+                gather_objects(_Failure(describe_failure(error)))
+        raise
+    gather_objects(None)
