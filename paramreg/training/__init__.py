@@ -4,7 +4,7 @@ from paramreg.training import events
 from paramreg.training.distributed import ranks as ranks
 from paramreg.training.distributed.launching import launch
 from paramreg.training.distributed.ranks import PeerLost, from_first_rank
-from paramreg.training.settings import Data, Precision, Stage, Train, WarmStart
+from paramreg.training.settings import Data, Precision, Shard, Stage, Train, WarmStart
 from paramreg.training.stopping import Interrupted
 from paramreg.training.task import Batches, Dataset, Task
 from paramreg.training.trained import TrainedModel
@@ -17,6 +17,7 @@ __all__ = [
     "Interrupted",
     "PeerLost",
     "Precision",
+    "Shard",
     "Stage",
     "StagePlan",
     "Task",

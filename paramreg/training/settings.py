@@ -1,7 +1,7 @@
 """The trainer's arguments. Each class is one section of the YAML file."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +19,7 @@ HARMLESS_CHANGES = frozenset(
     for key in (
         *("accumulation", "backend", "checkpoint_every", "device", "eval_batch_size", "eval_every"),
         *("keep_checkpoints", "strategy", "tensorboard", "timeout", "workers"),
+        *("shard.group_size", "shard.units"),
     )
 )
 
@@ -109,6 +110,42 @@ class Precision:
     loss_scale: float | Literal["dynamic"] | None = _positive(None, "dynamic")
 
 
+def _unit_names(units: Any) -> Any:
+    """One name or class stands for a list of one, and a class for its name."""
+    if units is None or not isinstance(units, str | type | Iterable):
+        return units
+    listed = [units] if isinstance(units, str | type) else units
+    return tuple(unit.__name__ if isinstance(unit, type) else unit for unit in listed)
+
+
+def _units(default: tuple[()] | None) -> Any:
+    def check(section: object, field: Any, value: Any) -> None:
+        is_names = isinstance(value, tuple) and all(isinstance(name, str) for name in value)
+        if not is_names and value != default:
+            raise ConfigError(
+                f"{field.name} takes module classes, their names, or globs of module names, "
+                f"got {value!r}.",
+                key=field.name,
+            )
+
+    return attrs.field(default=default, converter=_unit_names, validator=check)
+
+
+@attrs.frozen(kw_only=True)
+class Shard:
+    """How ``train.strategy: fsdp`` divides the model.
+
+    Attributes:
+        units: What is gathered at one time: class names, or globs of module or scope names. The
+            default is the repeated blocks.
+        group_size: Shard within groups of this many ranks, and replicate across the groups. The
+            default is all ranks.
+    """
+
+    units: tuple[str, ...] | None = _units(None)
+    group_size: int | None = _integer(1, None)
+
+
 @attrs.frozen(kw_only=True)
 class Train:
     """How the loop runs.
@@ -129,6 +166,7 @@ class Train:
         keep_best: Also keep the checkpoint with the best value of this metric.
         best_is: The default is "lowest" for a name that holds "loss", else "highest".
         strategy: "ddp" replicates the model on each rank, "fsdp" shards it.
+        shard: How "fsdp" divides the model. Under "ddp" it has no effect.
         timeout: Seconds that a rank waits for the others before the job fails.
         workers: Loader processes for each rank.
         device: "auto" is CUDA where there is one, else the CPU.
@@ -150,6 +188,7 @@ class Train:
     keep_best: str | None = None
     best_is: Literal["lowest", "highest"] | None = _choice(None, "lowest", "highest")
     strategy: Literal["ddp", "fsdp"] = _choice("ddp", "fsdp")
+    shard: Shard = attrs.field(factory=Shard, validator=attrs.validators.instance_of(Shard))
     timeout: float = _positive(600.0)
     workers: int = _integer(0, 0)
     device: str = attrs.field(default="auto", converter=str, validator=_check_device)

@@ -118,6 +118,15 @@ class Task:
     def restore(self, folder: Path) -> None:
         """Read back what ``save`` wrote. On resume and for inference, this is called first."""
 
+    def matching_rows(self, folder: Path) -> dict[str, torch.Tensor]:
+        """Say which rows of a warm start's source belong to which rows of this model.
+
+        ``folder`` holds what the source's task saved. For a parameter whose rows stand for
+        categories, give the source's row for each of its rows, or -1 for one that starts fresh.
+        Called after ``build_model``.
+        """
+        return {}
+
     def predict(self, model: nn.Module, batch: Any) -> list[dict[str, Any]]:
         """Return one JSON-able record for each sample of the batch."""
         raise ConfigError(f"{type(self).__name__} cannot predict: it has no predict method.")
@@ -125,6 +134,13 @@ class Task:
     def encode(self, model: nn.Module, batch: Any) -> torch.Tensor:
         """Return one embedding for each sample of the batch, as the rows of a matrix."""
         raise ConfigError(f"{type(self).__name__} cannot encode: it has no encode method.")
+
+    def export(self, model: nn.Module, folder: Path, merge: bool) -> None:
+        """Write the model into the empty ``folder`` for other libraries to load.
+
+        ``merge`` asks for an adapter to be folded into the model.
+        """
+        raise ConfigError(f"{type(self).__name__} cannot export: it has no export method.")
 
     def closing_text(self, model: nn.Module) -> str | None:
         """Return something to show when training ends, such as a sample of generated text."""

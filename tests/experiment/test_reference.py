@@ -51,6 +51,7 @@ def defaults(cls, beyond=None):
     [
         ("data", training.Data, None),
         ("train", training.Train, None),
+        ("train.shard", training.Shard, None),
         ("precision", training.Precision, None),
         ("stages", training.Stage, None),
         ("warm_start", training.WarmStart, None),
@@ -86,7 +87,7 @@ def test_limits():
 
 def test_harmless_changes():
     row = re.search(r"^\|(.*)\| always \|$", COMMANDS, re.MULTILINE)[1]
-    assert set(re.findall(r"`(\w+\.\w+)`", row)) == HARMLESS_CHANGES
+    assert set(re.findall(r"`(\w+\.[\w.]+)`", row)) == HARMLESS_CHANGES
 
 
 @pytest.mark.parametrize("name", make_parsers()[1])
