@@ -24,7 +24,7 @@ from paramreg.tasks.multilabel.heads import Heads
 from paramreg.tasks.multilabel.search import beam_search, is_among, tree_loss
 from paramreg.tasks.multilabel.tree import NO_NODE, Tree
 from paramreg.tasks.saved import read_learnt, write_learnt
-from paramreg.training import Batches, Task
+from paramreg.training import Batches, Task, from_first_rank
 
 _SAVED, _ENCODER = "multilabel.json", "encoder"
 _RANKS = (1, 3, 5)
@@ -162,7 +162,7 @@ class Multilabel(Task):
             raise DataError(
                 f"No word occurs in {self.min_count} texts of data.train. Lower task.min_count."
             )
-        self._set_labels(arrange_labels(data, self._words, self.levels))
+        self._set_labels(from_first_rank(arrange_labels(data, self._words, self.levels)))
         self._learnt_from = data
 
     def _set_labels(self, labels: list[str]) -> None:

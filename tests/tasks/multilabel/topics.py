@@ -10,6 +10,7 @@ import torch
 
 import paramreg as pr
 from paramreg.tasks.multilabel import Multilabel
+from paramreg.tasks.multilabel import task as task_module
 from paramreg.training import Data, Stage, Train, events, ranks
 
 LABELS = [f"{a}{b}{c}" for a in "abc" for b in "def" for c in "ghi"]
@@ -56,6 +57,8 @@ def cut_after(step):
 
 if __name__ == "__main__":  # on each rank
     root = Path(sys.argv[1])
+    if ranks.rank():  # as if this machine found another tree
+        task_module.arrange_labels = lambda *arguments: LABELS
     for name in ("fresh", "resumed"):
         trainer = staged(root, root / name, checkpoint_every=1)
         result = trainer.fit(resume=name == "resumed")
