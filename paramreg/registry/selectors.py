@@ -1,4 +1,4 @@
-"""Choosing parameters by name, tag, rank or module."""
+"""Choosing parameters by name, tag, rank, module or whether they train."""
 
 import fnmatch
 import functools
@@ -36,6 +36,12 @@ def _as_class_names(value: Any) -> tuple[str, ...]:
     return as_strings([kind.__name__ if isinstance(kind, type) else kind for kind in kinds])
 
 
+def _as_switch(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ConfigError(f"trainable must be true or false, got {value!r}.", key="trainable")
+    return value
+
+
 def _as_exclusion(value: Any) -> "tuple[str, ...] | Selector":
     if isinstance(value, Mapping):
         return Selector.from_fields(value)
@@ -61,6 +67,7 @@ class Selector:
         tags: The parameter has any of these.
         ndim: It has one of these numbers of dimensions.
         module: It lies within a module of one of these class names, base classes included.
+        trainable: It is trained, or with False it is not: it is frozen, or a computed value.
         exclude: Globs, or another selector. What they match, by any alias, is left out.
     """
 
@@ -69,6 +76,7 @@ class Selector:
     tags: tuple[str, ...] | None = _criterion(as_tags)
     ndim: tuple[int, ...] | None = _criterion(_as_ranks)
     module: tuple[str, ...] | None = _criterion(_as_class_names)
+    trainable: bool | None = _criterion(_as_switch)
     exclude: "tuple[str, ...] | Selector | None" = _criterion(_as_exclusion)
 
     @staticmethod
@@ -80,20 +88,25 @@ class Selector:
                 raise ConfigError(f"A selector has no field {field!r}. {suggest(field, known)}")
         return Selector(**fields)
 
-    def matches(self, info: ParamInfo, tags: frozenset[str] | None = None) -> tuple[str, ...]:
-        """The names by which ``info`` is selected, taking it to have ``tags`` if they are given."""
+    def matches(
+        self, info: ParamInfo, tags: frozenset[str] | None = None, trainable: bool | None = None
+    ) -> tuple[str, ...]:
+        """The names by which ``info`` is selected. ``tags`` and ``trainable`` replace its own."""
         tags = info.tags if tags is None else tags
+        trainable = info.trainable if trainable is None else trainable
+        if self.trainable not in (None, trainable):
+            return ()
         if self.tags is not None and tags.isdisjoint(self.tags):
             return ()
         if self.ndim is not None and info.param.ndim not in self.ndim:
             return ()
-        if self._excludes(info, tags):
+        if self._excludes(info, tags, trainable):
             return ()
         return tuple(name for name in info.names if self._accepts(info, name))
 
-    def _excludes(self, info: ParamInfo, tags: frozenset[str]) -> bool:
+    def _excludes(self, info: ParamInfo, tags: frozenset[str], trainable: bool) -> bool:
         if isinstance(self.exclude, Selector):
-            return bool(self.exclude.matches(info, tags))
+            return bool(self.exclude.matches(info, tags, trainable))
         return self.exclude is not None and any(map(_compile(self.exclude).match, info.names))
 
     def _accepts(self, info: ParamInfo, name: str) -> bool:
@@ -115,6 +128,8 @@ class Selector:
             return f"Nothing is tagged {list_names(self.tags)}. {suggest(self.tags[0], tags)}"
         if self.module and not set(self.module) & set(classes):
             return f"No module is a {list_names(self.module)}. {suggest(self.module[0], classes)}"
+        if self.trainable is not None and all(i.trainable != self.trainable for i in records):
+            return "Every parameter is frozen." if self.trainable else "Nothing is frozen."
         if self.name and not any(map(_compile(self.name).match, names)):
             glob = self.name[0]
             for wider in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*"):
