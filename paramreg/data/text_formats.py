@@ -2,14 +2,14 @@
 
 import json
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import attrs
 
+from paramreg.data.columns import column_key
 from paramreg.data.decoding import read_lines
-from paramreg.data.tables import column_key
 from paramreg.errors import DataError, list_names
 
 _SEPARATORS = ",;\t|"
@@ -65,21 +65,12 @@ class JsonLines:
     separator: str | None
 
     def __call__(self, line: str) -> Example:
-        try:
-            pairs = _DECODER.decode(line.strip())
-        except (ValueError, RecursionError) as error:
-            cause = str(error).replace("line 1 column", "column")
-            raise BadLine(f"not valid JSON ({cause}). {self._form}") from None
-        if not isinstance(pairs, _Pairs):
-            raise BadLine(f"not a JSON object: {line.strip():.40}. {self._form}")
+        pairs = _decode(line, self._form)
         text = _value(pairs, self.text_key, "text_key")
         if not isinstance(text, str):
             raise BadLine(f"{self.text_key!r} must be a string, got {json.dumps(text):.40}.")
         labels = [] if self.labels_key is None else self._labels(pairs, self.labels_key)
-        try:
-            "".join([text, *labels]).encode()
-        except UnicodeEncodeError:
-            raise BadLine("a \\u escape is half of a surrogate pair. Remove it.") from None
+        require_whole_characters("".join([text, *labels]))
         return _example(text, labels)
 
     @property
@@ -106,12 +97,48 @@ class JsonLines:
         return list(map(str, labels))
 
 
-def _value(pairs: _Pairs, key: str, setting: str) -> Any:
+def require_whole_characters(text: str) -> None:
+    """Refuse text that JSON can spell but UTF-8 cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadLine("a \\u escape is half of a surrogate pair. Remove it.") from None
+
+
+def read_keys(line: str, keys: Sequence[str]) -> dict[str, Any]:
+    """The values of those of ``keys`` that a line's JSON object has, in any letter case."""
+    pairs = _decode(line, "Each line must hold one whole object.")
+    return {key: _plain(value) for key in keys for value in _matching(pairs, key)}
+
+
+def _decode(line: str, remedy: str) -> _Pairs:
+    try:
+        pairs = _DECODER.decode(line.strip())
+    except (ValueError, RecursionError) as error:
+        cause = str(error).replace("line 1 column", "column")
+        raise BadLine(f"not valid JSON ({cause}). {remedy}") from None
+    if not isinstance(pairs, _Pairs):
+        raise BadLine(f"not a JSON object: {line.strip():.40}. {remedy}")
+    return pairs
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, _Pairs):
+        return {key: _plain(inner) for key, inner in value}
+    return list(map(_plain, value)) if isinstance(value, list) else value
+
+
+def _matching(pairs: _Pairs, key: str) -> list[Any]:
+    """The key's one value in a list, which is empty if there is no such key."""
     values = [value for name, value in pairs if name == key]
     values = values or [value for name, value in pairs if column_key(name) == column_key(key)]
     if len(values) > 1:
         raise BadLine(f"the key {key!r} stands {len(values)} times. Keep one.")
-    if not values:
+    return values
+
+
+def _value(pairs: _Pairs, key: str, setting: str) -> Any:
+    if not (values := _matching(pairs, key)):
         found = list_names(name for name, _ in pairs) or "none"
         raise BadLine(f"there is no key {key!r}; the keys are {found}. Add it, or set {setting}.")
     return values[0]

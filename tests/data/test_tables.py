@@ -3,12 +3,15 @@ import gzip
 import io
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from paramreg.data.cells import category, read_numbers
-from paramreg.data.tables import read_table
+from paramreg.data import tables
+from paramreg.data.cells import DecimalMarks, category, read_numbers
+from paramreg.data.tables import read_pieces, read_table
 from paramreg.errors import DataError
 
 CLEAN = 'home_town,hours,note\nGenève,1234.5,a\n"Paris, TX",,b\nOslo,-2,c\n'
@@ -31,6 +34,7 @@ SAVED_AS = {
     "trailing delimiters below the header": CLEAN.replace("\n", ",\n").replace("note,", "note"),
     "header repeated": CLEAN.replace("Oslo", "home_town,hours,note\nOslo"),
     "decomposed accents": CLEAN.replace("è", "e\u0300"),
+    "totals": f"{CLEAN},,\nGrand Total,1232.5,\n",
     "other order": 'id,hours,home_town\n1,1234.5,Genève\n2,NaN,"Paris, TX"\n3,-2,Oslo\n',
 }
 
@@ -76,6 +80,9 @@ def test_gzipped_unicode_text_from_excel(tmp_path):
         (CLEAN + "Bern,1,5,d\n", "line 5: expected 3 cells, got 4"),
         (CLEAN + "Bern,1,5,\n", "line 5: expected 3 cells, got 4"),
         ("home_town,hours\nBern,1,5\n", "line 2: expected 2 cells, got 3"),
+        ("home_town,hours\n1,Bern,\n2,Oslo,5\n", "line 3: expected 2 cells, got 3.*a name"),
+        ('home_town,hours\nBern,1\n",2\nOslo,3\n",4\n', "lines 3 to 5 look like 3 rows.*ditto"),
+        ('hours\thome_town\n1\t"Big\n2\tOslo\n3\tPipe 5"\n', "lines 2 to 4 look like 3 rows"),
         (CLEAN + "Bern,1\n", "line 5: expected 3 cells, got 2"),
         (CLEAN + '"Bern,1,d\nRome,2,e\n', "line 5: a quote is unclosed"),
         (CLEAN + '"Bern,1,d\n"Rome",2,e\n', "line 5: a quote is unclosed"),
@@ -123,12 +130,107 @@ def test_a_row_of_units_is_not_taken_for_missing_values(save):
         read_table(save("a,b,c,d\n-,,-,kg\n1,2,3,4"), ["a", "b", "c"])
 
 
+@pytest.mark.parametrize(
+    ("text", "names", "message"),
+    [
+        ('a,b\n"x,1\ny",2\n', "ab", "lines 2 to 3 look like 2 rows"),
+        ("a,b\nx,1\ny,2\nTotal,4\n", "ab", "line 4 starts with 'Total', and is read as data"),
+        ("a,b\nx,1\ny,2\nSubtotal,3\nz,4\n", "ab", "line 4 starts with 'Subtotal'"),
+        ("a,A,b\n1,2,3\n", "ab", "columns 'a' and 'A', and only 'a' is read"),
+        ("A,b\n1,2\n", "aA", "'a' and 'A' are both read from the column 'A'"),
+        ("a,b\n1,x,\n2,x,\n", "ab", "'1' is read as 'a'. If the first cell is a row label"),
+        ("a,b\n1,2\n,\n3,4\n", "ab", "line 3 is empty.*--keep"),
+        ("a\n1\n\n3\n", "a", "line 3 is empty"),
+    ],
+)
+def test_a_doubt_is_named(save, text, names, message):
+    with pytest.warns(UserWarning, match=message):
+        list(read_pieces(save(text), list(names), warn_of_gaps=True))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_that_leaves_no_doubt_brings_no_warning(save):
+    path = save('a,A\n\n"two\nlines",1\ntotal recall,2\n\n\n')
+    (table,) = read_pieces(path, ["a", "A"], warn_of_gaps=True)
+    assert [column.cells for column in table.columns.values()] == [
+        ["two\nlines", "total recall"],
+        ["1", "2"],
+    ]
+
+
+def test_the_last_piece_of_a_file_can_decide_its_decimal_mark(save, monkeypatch):
+    monkeypatch.setattr(tables, "_CELLS_IN_A_PIECE", 1)
+    marks = DecimalMarks(["a"])
+    pieces = list(read_pieces(save("a;b\n" + "1.234;7\n" * 600 + "0,5;7"), ["a"]))
+    readings = [marks.read(piece)["a"] for piece in pieces]
+    assert np.concatenate([piece.lines for piece in pieces]).tolist() == list(range(2, 603))
+    assert [piece[marks.settle()["a"]].tolist() for piece in readings] == [
+        [1234],
+        [1234],
+        [1234, 0.5],
+    ]
+
+
+@pytest.fixture
+def parquet(tmp_path):
+    def write(**columns):
+        table = pyarrow.table(columns)
+        pyarrow.parquet.write_table(table, tmp_path / "table.data", row_group_size=2)
+        return tmp_path / "table.data"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "hours",
+    [
+        pyarrow.array(HOURS, pyarrow.float32()),
+        pyarrow.array([1234.5, None, -2]),
+        pyarrow.array([1234.5, None, -2]).cast(pyarrow.decimal128(9, 2)),
+        pyarrow.array(["1,234.5", "n/a", "-2"]),
+    ],
+)
+def test_parquet_gives_the_clean_values(parquet, hours):
+    names = pyarrow.array(["Genève", " Paris, TX", "Oslo"]).dictionary_encode()
+    towns, found = towns_and_hours(parquet(**{"Home Town": names}, hours=hours, x=[{"a": 1}] * 3))
+    assert towns == TOWNS
+    np.testing.assert_array_equal(found, HOURS)
+
+
+def test_parquet_cells_are_spelt_as_in_text(parquet):
+    columns = {"a": [3.0, np.nan], "b": [True, None], "c": [[1, 2], []], "d": [None, None]}
+    table = read_table(parquet(**columns), list(columns))
+    cells = [[column.cells[code] for code in column.codes] for column in table.columns.values()]
+    assert cells == [["3", ""], ["true", ""], ["1\x1f2", ""], ["", ""]]
+    np.testing.assert_array_equal(read_numbers(table, ["b"])["b"], [1, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"huors": [1, 2]}, "no column 'hours'. Did you mean 'huors'"),
+        ({"hours": [1, np.inf]}, "row 2, column 'hours': 'inf' is not a finite number"),
+        ({"hours": [{"a": 1}] * 2}, "column 'hours': expected numbers, text or lists"),
+    ],
+)
+def test_faults_in_parquet_are_reported(parquet, columns, message):
+    path = parquet(home_town=["a", "b"], **columns)
+    with pytest.raises(DataError, match=message):
+        towns_and_hours(path)
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(DataError, match="damaged or cut short"):
+        towns_and_hours(path)
+
+
 def test_categories_share_a_spelling():
     assert category("13.0") == category(" 13") != category("13.5")
+    assert len({category(cell) for cell in ["22", "2²", "2₂", "1½", "11\u20442"]}) == 5
+    assert category("m²") == category("M2")
     assert category("?") == category("") != category("NA")
     assert category("aB", match_case=True) != category("Ab", match_case=True)
 
 
+@pytest.mark.filterwarnings("ignore:.*look like")
 @settings(derandomize=True, deadline=None, max_examples=60, database=None)
 @given(
     rows=st.lists(

@@ -1,0 +1,44 @@
+"""One number, as people and spreadsheets write it."""
+
+import math
+import re
+import unicodedata
+from typing import Literal, TypeAlias
+
+DecimalMark: TypeAlias = Literal["point", "comma"]
+
+DECIMAL_CHARACTER: dict[DecimalMark, str] = {"point": ".", "comma": ","}
+_MISSING = frozenset(["", "?", "-", "na", "n/a", "#n/a", "nan", "null", "none"])
+_PLAIN = {
+    mark: re.compile(rf"-?[0-9]{{1,99}}(?:[{character}][0-9]*)?")
+    for mark, character in DECIMAL_CHARACTER.items()
+}
+_NUMBER = {
+    mark: re.compile(
+        r"(?P<sign>[-+]?)"
+        rf"(?P<whole>[1-9]\d{{0,2}}(?P<gap>[{gap} '\u2019])\d{{3}}(?:(?P=gap)\d{{3}})*|\d*)"
+        rf"(?:[{DECIMAL_CHARACTER[mark]}](?P<fraction>\d*))?(?P<exponent>e[-+]?\d+)?",
+        re.ASCII,
+    )
+    for mark, gap in zip(DECIMAL_CHARACTER, ",.", strict=True)
+}
+
+
+def parse_number(cell: str, mark: DecimalMark) -> float | None:
+    """The cell's value under a decimal mark: NaN if it is missing, None if it is no number."""
+    if _PLAIN[mark].fullmatch(cell):  # most cells, several times faster
+        return float(cell.replace(",", "."))
+    # Compatibility forms are mended only where they cannot change the value, as in "10²".
+    if any(character.isnumeric() and not character.isdecimal() for character in cell):
+        return None
+    text = " ".join(unicodedata.normalize("NFKC", cell).split())
+    text = text.lower().replace("\N{MINUS SIGN}", "-")
+    if text in _MISSING:
+        return math.nan
+    match = _NUMBER[mark].fullmatch(text)
+    if not match or not (match["whole"] or match["fraction"]):
+        return None
+    parts = match.groupdict("")
+    whole = parts["whole"].replace(parts["gap"], "")
+    value = float(f"{parts['sign']}{whole}.{parts['fraction']}{parts['exponent']}")
+    return value if math.isfinite(value) else None
