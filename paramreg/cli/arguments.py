@@ -98,10 +98,24 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         help="default: by the name of --out, else csv if the records are flat",
     )
 
+    predict.add_argument(
+        "--keep",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="COLUMN",
+        help="columns or JSON keys of the file to copy into each record",
+    )
+
     encode = command("encode", "inference:encode", "write an embedding for each row of a file")
     _add_path(encode, "run", "RUN", "a run folder")
     _add_path(encode, "--data", "FILE", "the rows, which need no labels", required=True)
     _add_path(encode, "--out", "FILE.npy", "where to write the matrix", required=True)
+
+    export = command("export", "inference:export", "write a run's model for other libraries")
+    _add_path(export, "run", "RUN", "a run folder")
+    _add_path(export, "--out", "FOLDER", "a new or empty folder", required=True)
+    export.add_argument("--merge", action="store_true", help="fold an adapter into the model")
 
     report = command("report", "report:report", "compare runs on one HTML page")
     _add_path(report, "runs", "RUN", "run folders, finished or not", nargs="+")

@@ -1,16 +1,19 @@
-"""``paramreg eval``, ``predict`` and ``encode``, which need only the run folder."""
+"""``paramreg eval``, ``predict``, ``encode`` and ``export``, which need only the run folder."""
 
 import contextlib
 import itertools
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
+
+import attrs
 
 from paramreg.cli import outputs
 from paramreg.cli.terminal import complain, say
+from paramreg.data.kept import read_kept
 from paramreg.errors import ConfigError, DataError
 from paramreg.experiment import load_experiment, runs
-from paramreg.training import TrainedModel, checkpoints, folder, ranks
+from paramreg.training import Precision, TrainedModel, checkpoints, folder, ranks
 
 _FORM_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl"}
 
@@ -24,17 +27,23 @@ def evaluate(run: Path, data: Path | None) -> None:
                 raise DataError(f"{error} To measure on another file, add --data FILE.") from error
             raise
     if ranks.rank() == 0:
-        say(outputs.to_json(metrics))
+        with outputs.standard_output():
+            say(outputs.to_json(metrics))
 
 
-def predict(run: Path, data: Path, out: Path | None, form: str | None) -> None:
+def predict(
+    run: Path, data: Path, out: Path | None, form: str | None, keep: Sequence[str] = ()
+) -> None:
     _require_one_process()
     with _trained(run) as trained:
         records = trained.predict(data)
+        if keep:
+            records = _with_kept(records, data, keep)
         # Bad data shows at the first record, before any file is made.
         records = itertools.chain(list(itertools.islice(records, 1)), records)
         if out is None:
-            outputs.write_records(records, sys.stdout, form)
+            with outputs.standard_output() as stream:
+                outputs.write_records(records, stream, form)
             return
         form = form or _FORM_BY_SUFFIX.get(out.suffix.lower())
         with (
@@ -43,6 +52,22 @@ def predict(run: Path, data: Path, out: Path | None, form: str | None) -> None:
         ):
             count = outputs.write_records(records, file, form)
     complain(f"Wrote {count:,} predictions to {out}")
+
+
+def _with_kept(
+    records: Iterator[dict[str, Any]], data: Path, keep: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    if data.is_dir():
+        raise ConfigError(
+            f"--keep takes columns of a table or of JSON Lines, and {data} is a folder."
+        )
+    for cells, record in itertools.zip_longest(read_kept(data, keep), records):
+        if cells is None or record is None:
+            raise DataError(
+                f"--keep cannot match rows to predictions: {data} has "
+                f"{'fewer' if cells is None else 'more'} rows than the task read from it."
+            )
+        yield {f"input_{key}" if key in record else key: cells[key] for key in cells} | record
 
 
 def encode(run: Path, data: Path, out: Path) -> None:
@@ -54,12 +79,20 @@ def encode(run: Path, data: Path, out: Path) -> None:
     complain(f"Wrote a float32 array of shape {shape} to {out}")
 
 
+def export(run: Path, out: Path, merge: bool) -> None:
+    _require_one_process()
+    # Without the run's casts, the model has its own dtype and is filled from the masters.
+    with outputs.new_folder(out) as path, _trained(run, precision=Precision()) as trained:
+        trained.task.export(trained.model, path, merge)
+    complain(f"Wrote {out}")
+
+
 @contextlib.contextmanager
-def _trained(run: Path) -> Iterator[TrainedModel]:
+def _trained(run: Path, **sections: Any) -> Iterator[TrainedModel]:
     is_checkpoint = (run / checkpoints.MANIFEST).exists()
     experiment = load_experiment(runs.config_of(run.resolve().parents[1] if is_checkpoint else run))
     with experiment.locating_errors():
-        trained = experiment.trainer().load(run)
+        trained = attrs.evolve(experiment.trainer(), **sections).load(run)
         if not (run / folder.WEIGHTS).exists() and ranks.rank() == 0:
             complain(
                 f"warning: {run} is unfinished. Using its checkpoint of step {trained.step:,}."

@@ -4,16 +4,18 @@ import contextlib
 import csv
 import itertools
 import json
+import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from paramreg import files
 from paramreg.cli.terminal import printable
-from paramreg.errors import CheckpointError, ConfigError, DataError, list_names
-from paramreg.training import folder
+from paramreg.errors import ConfigError, DataError, list_names
 from paramreg.training.log import json_safe
 
 Record = Mapping[str, Any]
@@ -29,16 +31,47 @@ def writing(out: Path, source: Path | None = None) -> Iterator[Path]:
         raise ConfigError(f"--out is the folder {out}. Name a file.")
     if source is not None and out.exists() and source.exists() and out.samefile(source):
         raise ConfigError(f"--out would replace the data file {source}. Name another file.")
-    if out.exists() and not out.is_file():  # a pipe or device
-        yield out
-        return
+    is_device = out.exists() and not out.is_file()
+    with (
+        _naming(out),
+        contextlib.nullcontext(out) if is_device else files.replacing(out.resolve()) as path,
+    ):
+        yield path
+
+
+@contextlib.contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """Yield an empty folder, which becomes ``out`` once it is complete."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise ConfigError(f"{out} exists already. Give --out a new or empty folder.")
+    with _naming(out), files.replacing(out.resolve()) as path:
+        path.mkdir()
+        yield path
+
+
+@contextlib.contextmanager
+def standard_output() -> Iterator[IO[str]]:
+    """Yield it, and flush it at the end, so that a failed write is reported like any other."""
     try:
-        with folder.replacing(out.resolve()) as partial:
-            yield partial
-    except CheckpointError as error:
-        if not isinstance(error.__cause__, OSError):
+        with _naming("standard output"):
+            yield sys.stdout
+            sys.stdout.flush()
+    except OSError as error:
+        if error.filename == "standard output":  # or Python's last flush would fail again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+@contextlib.contextmanager
+def _naming(out: Path | str) -> Iterator[None]:
+    """A failed write names no file, or a temporary one: have it name ``out``."""
+    try:
+        yield
+    except OSError as error:
+        is_ours = ".partial" in str(error.filename) or isinstance(error, FileExistsError)
+        if error.errno is None or not (error.filename is None or is_ours):
             raise
-        raise OSError(error.__cause__.errno, error.__cause__.strerror, str(out)) from error
+        raise OSError(error.errno, error.strerror, str(out)) from error
 
 
 def to_json(value: Any) -> str:

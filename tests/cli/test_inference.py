@@ -2,16 +2,20 @@ import csv
 import io
 import json
 import shutil
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from paramreg.cli import outputs
 from paramreg.errors import ConfigError
 from tests.cli.commands import paramreg, refusal
+from tests.experiment.tiny import Line
 
 NEW = np.arange(-9, 10, dtype=np.float32)
 
@@ -80,6 +84,56 @@ def test_a_refusal_costs_no_file(moved):
     assert "p.csv/a" in refusal("predict", run, "--data", "new.txt", "--out", "p.csv/a")
     assert "has no config.yaml" in refusal("eval", ".")
     assert Path("p.csv").read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        ("Ids\nID;y\n007;a\n;\n8;b\n", ["007", "8"]),
+        ('{"id": 7, "y": "a"}\n\n{"y": "b", "ID": {"n": [8]}}\n', [7, {"n": [8]}]),
+    ],
+)
+def test_kept_columns_come_before_each_prediction(moved, monkeypatch, text, ids):
+    def predict(*options):
+        return "predict", run, "--data", "rows", "--format=jsonl", "--keep", *options
+
+    run = moved("train.steps=1")
+    monkeypatch.setattr(Line, "dataset", lambda *arguments: torch.ones(2, 1))
+    Path("rows").write_text(text)
+    records = list(map(json.loads, paramreg(*predict("id", "y")).out.splitlines()))
+    assert list(records[0]) == ["id", "input_y", "name", "y"]
+    assert [(r["id"], r["input_y"]) for r in records] == list(zip(ids, "ab", strict=True))
+    assert "'age'" in refusal(*predict("id", "age"))
+    Path("rows").write_text(text + text.splitlines()[-1])
+    assert "more rows than the task read" in refusal(*predict("id"))
+
+
+def test_a_task_exports_its_model_in_its_own_dtype_into_a_new_folder(moved, monkeypatch):
+    def export(task, model, folder, merge):
+        torch.save((model.state_dict(), merge), folder / "model.pt")
+
+    run = moved("train.steps=2", "precision={params: bfloat16, autocast: bfloat16}")
+    assert "Line cannot export" in refusal("export", run, "--out", "model")
+    assert not list(Path().glob("*model*"))
+    monkeypatch.setattr(Line, "export", export)
+    assert paramreg("export", run, "--out", "model", "--merge").status == 0
+    assert "exists already" in refusal("export", run, "--out", "model")
+    weights, merge = torch.load("model/model.pt")
+    assert merge
+    for name, master in load_file(f"{run}/weights.safetensors").items():
+        np.testing.assert_array_equal(weights[name].numpy(), master, strict=True)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_one_message(moved, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    command = ["predict", moved("train.steps=1"), "--data", "new.txt"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(
+            [sys.executable, "-m", "paramreg", *command], stdout=full, stderr=subprocess.PIPE
+        )
+    assert result.stderr == b"error: standard output: No space left on device.\n"
+    assert result.returncode == paramreg(*command, "--out", "/dev/full").status == 1
 
 
 def test_csv_cells_stay_text():
