@@ -63,7 +63,7 @@ def place_columns(where: str, header: Sequence[str], names: Sequence[str]) -> di
         spare = list(filter(None, absent_columns(names, header)))
         hint = suggest(absent[0], spare) if spare else "Add it, or take it out of the config."
         raise DataError(f"{where}: no column {list_names(absent)}. {hint}")
-    keys, places = list(map(column_key, header)), {}
+    keys, places = list(map(column_key, header)), dict[str, int]()
     for name in names:
         alike = [place for place, key in enumerate(keys) if key == column_key(name)]
         found = [place for place in alike if header[place] == name] or alike

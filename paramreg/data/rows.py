@@ -23,12 +23,21 @@ class Rows:
 
     def split(self, share: float) -> tuple[Self, Self | None]:
         """Return the rest and ``share`` of the rows, which are scattered but always the same."""
-        count = int(share * len(self))
-        if not count:
+        if not int(share * len(self)):
             return self, None
-        # RandomState's stream is frozen, so a saved run is evaluated on the same rows later.
-        held, rest = np.split(np.random.RandomState(0).permutation(self._chosen), [count])
-        return type(self)(self._arrays, np.sort(rest)), type(self)(self._arrays, np.sort(held))
+        rest, held = split_numbers(self._chosen, share)
+        return type(self)(self._arrays, rest), type(self)(self._arrays, held)
+
+
+def split_numbers(numbers: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rest and a scattered ``share`` of the numbers, each in order."""
+    # RandomState's stream is frozen, so a saved run is evaluated on the same rows later.
+    held, rest = np.split(
+        np.random.RandomState(0).permutation(numbers), [int(share * len(numbers))]
+    )
+    held.sort()
+    rest.sort()
+    return rest, held
 
 
 def stack_rows(samples: Sequence[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:

@@ -2,6 +2,7 @@
 
 # Each is imported when a config names it, so that one task's extras never burden another.
 TASKS = {
+    "causal_lm": "paramreg.tasks.causal_lm:CausalLM",
     "image_classifier": "paramreg.tasks.image_classifier:ImageClassifier",
     "language_model": "paramreg.tasks.language_model:LanguageModel",
     "multilabel": "paramreg.tasks.multilabel:Multilabel",

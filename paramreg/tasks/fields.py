@@ -1,5 +1,6 @@
 """Validated attrs fields for the settings that tasks have in common."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import attrs
@@ -36,6 +37,11 @@ def share(default: float) -> Any:
             raise ConfigError(f"{field.name} must be at least 0 and below 1, got {value!r}.")
 
     return attrs.field(default=default, validator=check)
+
+
+def names(value: str | Iterable[str]) -> tuple[str, ...]:
+    """The converter of a setting that takes one name or several."""
+    return (value,) if isinstance(value, str) else tuple(value)
 
 
 def learnt(default: Any = None) -> Any:

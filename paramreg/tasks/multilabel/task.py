@@ -155,7 +155,8 @@ class Multilabel(Task):
     def _learn(self, data: LabelledText) -> None:
         self._pretrained = None
         if not self._is_hashed:  # first, so that a wrong name shows before the data is read
-            self._pretrained = Pretrained.fetch(self.encoder, self.encoder_config)
+            self._pretrained = Pretrained.fetch(self.encoder)
+            self._pretrained.change_config(self.encoder_config)
         texts = ([example.text for example in batch] for batch in data.batches(256))
         self._words = HashedWords.learn(texts, self.rows, self.min_count)
         if self._is_hashed and not len(self._words.hashes):

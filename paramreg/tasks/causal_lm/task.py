@@ -1,0 +1,231 @@
+"""The task's settings and hooks."""
+
+import copy
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from paramreg.data.joined import Joined
+from paramreg.data.prompts import Prompts, Sample, first_text
+from paramreg.data.tokens import pad_rows
+from paramreg.errors import CheckpointError, ConfigError, DataError
+from paramreg.tasks.causal_lm.lora import Lora, save_adapter
+from paramreg.tasks.causal_lm.tokenizing import UNSCORED, Row, Tokenizing
+from paramreg.tasks.fields import learnt, share, whole
+from paramreg.tasks.files import FileTask
+from paramreg.tasks.hugging_face import ModelFiles
+
+_SAVED = "model"
+_CHARACTERS_MEASURED = 20_000
+_FILL = 0.85  # of the context, for a passage of average text, so that few need a second row
+
+
+class _Files(ModelFiles):
+    SETTING, EXTRA = "task.model", "finetune"
+
+
+def _sees_ahead(config: Any) -> bool:
+    has_masked_form = type(config) in _Files.library().MODEL_FOR_MASKED_LM_MAPPING
+    return has_masked_form and not getattr(config, "is_decoder", False)
+
+
+class Batch(NamedTuple):
+    ids: Tensor  # padded on the right, where a causal model does not look
+    labels: Tensor
+    prompts: list[list[int]]
+
+
+class _Prompt(NamedTuple):
+    """A sample that is to be continued, not scored."""
+
+    sample: Sample
+
+
+@attrs.frozen
+class _AsPrompts:
+    samples: Joined
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> _Prompt:
+        return _Prompt(self.samples[index])
+
+
+@attrs.define(kw_only=True)
+class CausalLM(FileTask):
+    """Fine-tune a Hugging Face language model on texts, on prompts and completions, or on chats.
+
+    Attributes:
+        model: The model's name on the hub, or its folder.
+        context: The most tokens in a row of a batch.
+        lora: Train low-rank adapters, and nothing else.
+        max_new_tokens: The most tokens that ``predict`` adds to a prompt.
+        validation: The share of the samples that is held out if there is no other test data.
+    """
+
+    model: str | Path
+    context: int = whole(256, low=2)
+    lora: Lora | None = attrs.field(
+        default=None, validator=attrs.validators.optional(attrs.validators.instance_of(Lora))
+    )
+    max_new_tokens: int = whole(64)
+    validation: float = share(0.1)
+    _files: _Files = learnt()
+    _generation: Any = learnt()
+    _built_with: tuple[object, ...] = learnt()
+    _restored: bool = learnt(False)
+
+    def _fetched(self) -> _Files:
+        self._files = self._files or _Files.fetch(self.model)
+        # The library would load an encoder too, which sees the token that it is to predict.
+        if self._files.config.is_encoder_decoder or _sees_ahead(self._files.config):
+            raise ConfigError(
+                f"task.model: {self.model} is not a causal language model.",
+                key="task.model",
+            )
+        return self._files
+
+    @property
+    def _positions(self) -> int | None:
+        return getattr(self._files.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def _tokenizing(self) -> Tokenizing:
+        return Tokenizing(self._files.tokenizer, self.context)
+
+    def _without_file(self) -> None:
+        raise DataError(
+            "There is no data.train. Set it to a text file, or to JSON Lines with "
+            '"text", with "prompt" and "completion", or with "messages".',
+            key="data.train",
+        )
+
+    def combined_dataset(self, paths: Sequence[Path], split: str) -> Joined | _AsPrompts:
+        self._fetched()
+        if split == "predict":
+            return _AsPrompts(Joined([Prompts.from_file(path, None) for path in paths]))
+        if self.context > (self._positions or self.context):
+            raise ConfigError(
+                f"task.context is {self.context}, but {self.model} takes at most "
+                f"{self._positions} tokens.",
+                key="task.context",
+            )
+        data = Joined([Prompts.from_file(path, self._passage_length(path)) for path in paths])
+        self._tokenizing.rows(data[0])  # a missing chat template shows before the model is loaded
+        return data
+
+    def _passage_length(self, path: Path) -> int:
+        text = first_text(path, _CHARACTERS_MEASURED)
+        per_token = len(text) / max(1, len(self._tokenizing.ids(text, special=False))) or 4
+        return max(2, int(_FILL * self.context * per_token))
+
+    def hold_out(self, data: Any) -> tuple[Joined, Joined | None]:
+        return data.split(self.validation)
+
+    def collate(self, samples: list[Any]) -> Batch:
+        rows, prompts = [], []
+        for sample in samples:
+            if isinstance(sample, _Prompt):
+                prompts.append(self._tokenizing.prompt(sample.sample))
+            else:
+                rows += self._tokenizing.rows(sample)
+        ids, labels = zip(*(rows or [Row([], [])]), strict=True)
+        return Batch(pad_rows(ids, self._padding), pad_rows(labels, UNSCORED), prompts)
+
+    @property
+    def _padding(self) -> int:
+        # A padding token that was added to the tokenizer may have no row in the model.
+        return self._files.tokenizer.eos_token_id or 0
+
+    def build_model(self, train_data: object) -> Any:
+        files = self._fetched()
+        if self._restored or torch.get_default_device().type == "meta":
+            auto, config = files.library().AutoModelForCausalLM, copy.deepcopy(files.config)
+            model = auto.from_config(config, dtype=config.dtype, trust_remote_code=False)
+            model.name_or_path = model.config.name_or_path = str(self.model)  # an adapter's base
+            model.generation_config = self._generation or model.generation_config
+        else:
+            model = self._pretrained()
+            files.config.dtype, self._generation = model.dtype, model.generation_config
+        self._built_with = (self.model, self.lora)
+        return self.lora.add_to(model) if self.lora else model
+
+    def _pretrained(self) -> Any:
+        auto = self._files.library().AutoModelForCausalLM
+        with _Files.quiet():
+            return _Files.load(auto.from_pretrained, self.model, dtype="auto")
+
+    def grow(self, model: Any, train_data: object, batches: object) -> Any:
+        if self._built_with != (self.model, self.lora):
+            raise ConfigError(
+                "A stage changes task.model or task.lora, which must hold for the whole run. To "
+                "train more of the model, give the stage a policy with frozen: false."
+            )
+        return model
+
+    def loss(self, model: Any, batch: Batch) -> tuple[Tensor, int]:
+        mask = torch.ones_like(batch.ids)
+        logits = model(input_ids=batch.ids, attention_mask=mask, use_cache=False).logits[:, :-1]
+        targets = batch.labels[:, 1:]
+        scored = targets != UNSCORED
+        total = F.cross_entropy(logits[scored].float(), targets[scored], reduction="sum")
+        return total, int(scored.sum())
+
+    def predict(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
+        prompts, tokenizer = self._fitted(batch.prompts), self._files.tokenizer
+        # Padded on the left, so that every continuation starts in the same column.
+        ids = pad_rows([prompt[::-1] for prompt in prompts], self._padding).flip(1)
+        mask = pad_rows([[1] * len(prompt) for prompt in prompts], 0).flip(1)
+        stops = model.generation_config.eos_token_id
+        stops = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id} - {None}
+        output = model.generate(
+            input_ids=ids.to(batch.ids.device),
+            attention_mask=mask.to(batch.ids.device),
+            max_new_tokens=self.max_new_tokens,
+            do_sample=False,
+            eos_token_id=sorted(stops) or None,
+            pad_token_id=self._padding,
+        )
+        texts = tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
+        return [{"completion": text} for text in texts]
+
+    def _fitted(self, prompts: list[list[int]]) -> list[list[int]]:
+        if self._positions is None:
+            return prompts
+        room = self._positions - self.max_new_tokens
+        if room < 1:
+            raise ConfigError(
+                f"task.max_new_tokens must be below the model's {self._positions} positions, got "
+                f"{self.max_new_tokens}.",
+                key="task.max_new_tokens",
+            )
+        if max(map(len, prompts)) > room:
+            warnings.warn(f"Some prompts are cut to their last {room} tokens.", stacklevel=1)
+        return [prompt[-room:] for prompt in prompts]
+
+    def export(self, model: Any, folder: Path, merge: bool) -> None:
+        with _Files.quiet():
+            if self.lora and not merge:
+                save_adapter(model, folder, self._pretrained)
+            else:
+                (model.merge_and_unload() if self.lora else model).save_pretrained(folder)
+        self._files.tokenizer.save_pretrained(folder)
+
+    def save(self, folder: Path) -> None:
+        self._files.save(folder / _SAVED)
+        self._generation.to_json_file(folder / _SAVED / "generation_config.json")
+
+    def restore(self, folder: Path) -> None:
+        self._files = _Files.restore(folder / _SAVED)
+        try:
+            self._generation = _Files.library().GenerationConfig.from_pretrained(folder / _SAVED)
+        except OSError as error:
+            raise CheckpointError(f"{folder} is damaged. Copy the whole run folder.") from error
+        self._restored = True

@@ -1,0 +1,83 @@
+"""A Hugging Face model's config and tokenizer, from its source or from a run folder."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import attrs
+
+from paramreg.errors import CheckpointError, ConfigError, import_extra
+
+
+@attrs.frozen
+class ModelFiles:
+    """All of a model but its weights, of which a run keeps its own copy.
+
+    A subclass names the task's setting, what that takes, and the extra that the task needs.
+    """
+
+    SETTING: ClassVar[str]
+    CHOICES: ClassVar[str] = "the name of a model on the Hugging Face hub"
+    EXTRA: ClassVar[str] = "transformers"
+
+    config: Any
+    tokenizer: Any
+
+    @classmethod
+    def library(cls) -> Any:
+        return import_extra("transformers", cls.EXTRA)
+
+    @classmethod
+    def fetch(cls, source: str | Path) -> Self:
+        """Read them from a folder or the hub."""
+        config = cls.load(cls.library().AutoConfig.from_pretrained, source)
+        tokenizer = cls.load(cls.library().AutoTokenizer.from_pretrained, source)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # the library's stand-in for none
+            raise ConfigError(
+                f"{cls.SETTING}: {source} has no tokenizer. Write one there with save_pretrained.",
+                key=cls.SETTING,
+            )
+        return cls(config, tokenizer)
+
+    @classmethod
+    def load(cls, from_pretrained: Callable[..., Any], source: str | Path, **options: Any) -> Any:
+        """Call one of the library's loaders. No code that comes with a model is run."""
+        try:
+            return from_pretrained(source, trust_remote_code=False, **options)
+        except Exception as error:  # the hub client, tokenizers and safetensors each have their own
+            cause = str(error).strip().partition("\n")[0]
+            raise ConfigError(
+                f"{cls.SETTING}: cannot load {str(source)!r} ({cause}). Give {cls.CHOICES}, or a "
+                "folder written by save_pretrained.",
+                key=cls.SETTING,
+            ) from error
+
+    @classmethod
+    @contextlib.contextmanager
+    def quiet(cls) -> Iterator[None]:
+        """Hide the library's progress bars, which every rank would draw over the trainer's."""
+        logging = cls.library().utils.logging
+        was_shown = logging.is_progress_bar_enabled()
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            if was_shown:
+                logging.enable_progress_bar()
+
+    def save(self, folder: Path) -> None:
+        self.config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+    @classmethod
+    def restore(cls, folder: Path) -> Self:
+        remedy = "Copy the whole run folder, or train again."
+        if not folder.is_dir():  # the library would take its name for one on the hub
+            raise CheckpointError(f"{folder} is missing. {remedy}")
+        try:
+            return cls.fetch(folder)
+        except ConfigError as error:
+            raise CheckpointError(
+                f"{folder} is damaged. {remedy} ({error.__cause__ or error})"
+            ) from error

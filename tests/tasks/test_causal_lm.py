@@ -1,0 +1,269 @@
+import gzip
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import paramreg as pr
+from paramreg.data import decoding
+from paramreg.data.prompts import Conversation, Exchange, Passage, Prompts
+from paramreg.errors import ConfigError, DataError
+from paramreg.experiment import load_experiment
+from paramreg.tasks.causal_lm import CausalLM, Lora
+from tests.cli.commands import paramreg, refusal
+from tests.tasks.multilabel.topics import Cut, cut_after
+
+peft = pytest.importorskip("peft")
+tokenizers = pytest.importorskip("tokenizers")
+transformers = pytest.importorskip("transformers")
+
+CONFIG = Path(__file__).parents[2] / "configs" / "finetune.yaml"
+WORDS = ["<end>", "<unknown>", "user", "assistant", "system", *"abcdefgh"]
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
+    "{% if add_generation_prompt %}assistant {% endif %}"
+)
+PAIRS = [("a b", " c"), ("b", " d e"), ("c a h", " f"), ("d d", " g h a")]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A float32 GPT-2 with no chat template, and a bfloat16 Llama with one."""
+    folder = tmp_path_factory.mktemp("models")
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unknown>")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    sizes = {"vocab_size": len(WORDS), "hidden_size": 16, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "max_position_embeddings": 32, "initializer_range": 0.2}
+    sizes |= {"bos_token_id": 0, "eos_token_id": 0}
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(folder / "gpt2")
+    tokenizer.save_pretrained(folder / "gpt2")
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=16, **sizes))
+    llama.generation_config.eos_token_id = [0, 1]
+    llama.bfloat16().save_pretrained(folder / "llama")
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder / "llama")
+    return folder
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@pytest.fixture
+def settings(models, tmp_path):
+    pairs = write_lines(
+        tmp_path / "pairs.jsonl", [{"prompt": p, "completion": c} for p, c in PAIRS]
+    )
+
+    def overrides(name, *more):
+        data = [f"data.train={pairs}", f"data.test={pairs}", f"task.model={models / name}"]
+        short = ["train.epochs=null", "train.steps=4", "train.backend=torch", "train.device=cpu"]
+        task = ["task.context=16", "task.max_new_tokens=5", "optimizer.lr.start=0.03"]
+        return [*data, *short, *task, *more]
+
+    return overrides
+
+
+def loss_by_transformers(model, tokenizer):
+    total = count = 0
+    for prompt, completion in PAIRS:
+        ids = tokenizer(f"{prompt}{completion} <end>", return_tensors="pt").input_ids
+        labels, given = ids.clone(), len(prompt.split())
+        labels[:, :given] = -100
+        total += model.eval()(input_ids=ids, labels=labels).loss.item() * (ids.shape[1] - given)
+        count += ids.shape[1] - given
+    return total / count
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "flags"),
+    [
+        ("gpt2", ["task.lora=null"], []),
+        ("gpt2", ["task.lora=null", "precision.params=bfloat16"], []),
+        ("gpt2", [], []),
+        ("gpt2", ["precision.params=bfloat16"], []),
+        ("llama", ["task.lora=null", "optimizer={type: lamb, lr: 0.05}"], ["--merge"]),
+        ("llama", ["task.lora.targets=all-linear"], ["--merge"]),
+        ("llama", ["task.lora.targets=[v_proj, up_proj]", "task.lora.alpha=3"], []),
+    ],
+)
+def test_transformers_and_peft_load_the_export_and_get_the_runs_loss(
+    models, settings, tmp_path, name, more, flags
+):
+    run, out = tmp_path / "run", tmp_path / "out"
+    assert paramreg("train", CONFIG, *settings(name, *more), "--out", run).status == 0
+    assert paramreg("export", run, "--out", out, *flags) == (0, "", f"Wrote {out}\n")
+    is_adapter = "task.lora=null" not in more and not flags
+    assert (out / "adapter_config.json").exists() == is_adapter
+    auto = peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM
+    tuned, tokenizer = auto.from_pretrained(out), transformers.AutoTokenizer.from_pretrained(out)
+    before = transformers.AutoModelForCausalLM.from_pretrained(models / name)
+    loss = json.loads((run / "result.json").read_text())["loss"]
+    is_half = name == "llama" or "precision.params=bfloat16" in more
+    assert loss_by_transformers(tuned, tokenizer) == pytest.approx(
+        loss, abs=1e-2 if is_half else 1e-5
+    )
+    assert loss < loss_by_transformers(before, tokenizer) - 0.1
+    assert tuned.generation_config.eos_token_id == before.generation_config.eos_token_id
+    if not is_adapter:
+        assert {value.dtype for value in load_file(out / "model.safetensors").values()} == {
+            before.dtype
+        }
+
+
+def test_an_adapter_is_not_exported_without_the_base_values_that_were_trained(settings, tmp_path):
+    released = "policies=[{tags: norm, frozen: false}]"
+    paramreg("train", CONFIG, *settings("gpt2", released), "--out", tmp_path / "run")
+    assert "Add --merge" in refusal("export", tmp_path / "run", "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_resume_is_exact_and_predict_continues_prompts_without_the_source(
+    models, settings, tmp_path
+):
+    def trainer(out, **more):
+        long = ["train.steps=40", "train.checkpoint_every=30", "task.lora.dropout=0.01"]
+        own = [f"task.model={source}", "task.lora.targets=all-linear"]
+        experiment = load_experiment(CONFIG, settings("gpt2", *long, *own))
+        return experiment.trainer(out=tmp_path / out, **more)
+
+    source = shutil.copytree(models / "gpt2", tmp_path / "source")
+    whole = trainer("whole").fit()
+    with pytest.raises(Cut):
+        trainer("run", on_event=cut_after(30)).fit()
+    stopped = trainer("run")
+    shutil.rmtree(source)
+    assert stopped.fit(resume=True) == whole
+    (tmp_path / "prompts.txt").write_text("".join(f"{prompt}\n" for prompt, _ in PAIRS))
+    trained, expected = stopped.load(tmp_path / "run"), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models / "gpt2")
+    for prompt, _ in PAIRS:  # one at a time, so without padding
+        ids = tokenizer(prompt, return_tensors="pt").input_ids
+        output = trained.model.generate(input_ids=ids, max_new_tokens=5, pad_token_id=0)
+        expected.append(tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+    assert expected[:2] == ["c", "d e"]
+    for prompts in ("prompts.txt", "pairs.jsonl"):
+        assert [r["completion"] for r in trained.predict(tmp_path / prompts)] == expected
+
+
+def shown(task, sample):
+    """Each row, with the words that count in the loss in capitals."""
+    batch = task.collate([sample])
+    return [
+        " ".join(
+            WORDS[i].upper() if at and label >= 0 else WORDS[i] for at, (i, label) in enumerate(row)
+        )
+        for row in map(zip, batch.ids.tolist(), batch.labels.tolist())
+    ]
+
+
+@pytest.fixture
+def task(models, tmp_path):
+    def opened(context=16, name="llama"):
+        task = CausalLM(model=models / name, context=context)
+        task.dataset(write_lines(tmp_path / "a.jsonl", [{"text": "a"}]), "train")
+        return task
+
+    return opened
+
+
+def chat(*contents):
+    roles = ["user", "assistant"] * len(contents)
+    return [{"role": role, "content": text} for role, text in zip(roles, contents, strict=False)]
+
+
+def test_only_answers_count(task):
+    assert shown(task(), Passage("a b", ends=True)) == ["a B <END>"]
+    assert shown(task(), Exchange("a b", " c")) == shown(task(), Exchange("a b", "c"))
+    assert shown(task(), Exchange("a b", " c")) == ["a b C <END>"]
+    assert shown(task(), Exchange("", "c")) == ["<end> C <END>"]
+    assert shown(task(), Conversation(chat("a", "b", "c", "d e", "f"))) == [
+        "user a <end> assistant B <END> user c <end> assistant D E <END>"
+    ]
+
+
+def test_a_template_that_rewrites_earlier_turns_gives_each_answer_a_row(task):
+    task = task()
+    last_turn = "in messages[-1 if add_generation_prompt else -2:]"
+    task._files.tokenizer.chat_template = TEMPLATE.replace("in messages", last_turn)
+    assert shown(task, Conversation(chat("a", "b", "c", "d"))) == [
+        "user a <end> assistant B <END>",
+        "user c <end> assistant D <END>",
+    ]
+
+
+def test_a_long_text_loses_nothing_and_a_long_prompt_loses_its_start(task):
+    assert shown(task(4), Passage("a b c d e f", ends=True)) == ["a B C D", "d E F <END>"]
+    with pytest.warns(UserWarning, match="more than task.context"):
+        assert shown(task(4), Exchange("a b c d e", " f")) == ["d e F <END>"]
+        assert shown(task(4), Exchange("a b c", " d e f g")) == ["b c D E"]
+
+
+@pytest.mark.parametrize("name", ["book.txt", "book.jsonl"])
+def test_passages_cover_a_text_in_any_encoding(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(decoding, "_CHUNK", 100)
+    text = "Él dijo que sí.\n" * 20 + "palabra " * 40 + "北" * 90
+    content = json.dumps({"Text": text}) if "json" in name else text.replace("\n", "\r\n")
+    (tmp_path / name).write_bytes(gzip.compress(content.encode("utf-16")))
+    passages = list(Prompts.from_file(tmp_path / name, 40))
+    assert "".join(passage.text for passage in passages) == text
+    assert all(20 < len(passage.text) <= 40 for passage in passages[:-1])
+    assert [passage.ends for passage in passages[-2:]] == [False, "json" in name]
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"question": "a"}, "line 2: there is nothing to learn"),
+        ({"prompt": "a", "completion": None}, "line 2: there is nothing to learn"),
+        ({"prompt": "a", "completion": 3}, "line 2: 'completion' must be a string"),
+        ({"text": "\ud800"}, "line 2: .*surrogate"),
+        ({"messages": "a"}, "line 2: 'messages' must be a list"),
+        ({"messages": []}, "line 2: 'messages' must be a list"),
+        ({"messages": [{"role": "gpt", "content": "a"}]}, "line 2: a message has the role 'gpt'"),
+        ({"messages": chat("a")}, "line 2: no message is an answer"),
+        ({"messages": chat("a", "b")}, "no chat template"),
+    ],
+)
+def test_bad_records_are_refused_before_training(task, tmp_path, record, message):
+    path = tmp_path / "bad.jsonl"
+    path.write_text(f"\n{json.dumps(record)}\n")
+    with pytest.raises(DataError, match=message):
+        task(name="gpt2").dataset(path, "train")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("task.context=33", "at most 32 tokens"),
+        ("task.lora.targets=[c_attn, q_proj]", "no layer 'q_proj'.*'c_fc'"),
+        ("task.lora.rank=0", "rank takes a whole number"),
+        ("stages=[{steps: 1}, {steps: 1, task: {lora: null}}]", "must hold for the whole run"),
+    ],
+)
+def test_bad_settings_are_named(settings, override, message):
+    unset = ["train.steps=null"] * override.startswith("stages")
+    with pytest.raises(ConfigError, match=message):
+        load_experiment(CONFIG, settings("gpt2", override, *unset)).trainer().fit()
+
+
+def test_an_encoder_is_refused(models, tmp_path):
+    folder = shutil.copytree(models / "gpt2", tmp_path / "bert")
+    transformers.BertConfig().save_pretrained(folder)
+    with pytest.raises(ConfigError, match="not a causal language model"):
+        CausalLM(model=folder).build_model(None)
+
+
+def test_lora_freezes_all_but_its_adapters(models):
+    registry = pr.Registry.from_module(
+        CausalLM(model=models / "gpt2", lora=Lora()).build_model(None)
+    )
+    assert [info.shape for info in registry.select(trainable=True)] == [(8, 16), (48, 8)]
