@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from rich.table import Column
 
-from paramreg.cli.terminal import complain, format_number, say
+from paramreg.cli.terminal import complain, format_duration, format_number, say
 from paramreg.training import events
 
 _PLAIN_LINES = 20  # for a whole run
@@ -45,7 +45,7 @@ class Display:
             case events.StepDone():
                 self._step(event)
             case events.Evaluated():
-                say(f"step {event.step:,}  test: {_describe_metrics(event.metrics)}")
+                say(f"step {event.step:,}  {event.split}: {_describe_metrics(event.metrics)}")
             case events.Notice(warning=True):
                 complain(f"warning: {event.text}")
             case events.Notice():
@@ -54,7 +54,7 @@ class Display:
                 self._stop_bar()
                 if event.closing_text:
                     say(f"\n{event.closing_text}\n")
-                took = _duration(self._clock() - self._started)
+                took = format_duration(self._clock() - self._started)
                 say(f"Finished in {took}: {_describe_metrics(event.result)}")
 
     def _step(self, event: events.StepDone) -> None:
@@ -88,7 +88,7 @@ class Display:
         if span > 0:
             rate = (len(self._times) - 1) / span
             parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
-            parts.append(f"{_duration((event.total_steps - event.step) / rate)} left")
+            parts.append(f"{format_duration((event.total_steps - event.step) / rate)} left")
         return "  ".join(parts)
 
     def _stop_bar(self) -> None:
@@ -126,9 +126,3 @@ def _describe_loss(loss: float) -> str:
 
 def _describe_metrics(metrics: Mapping[str, object]) -> str:
     return "  ".join(f"{name} {format_number(value)}" for name, value in metrics.items())
-
-
-def _duration(seconds: float) -> str:
-    minutes, second = divmod(round(seconds), 60)
-    hours, minute = divmod(minutes, 60)
-    return f"{hours}:{minute:02}:{second:02}" if hours else f"{minute}:{second:02}"

@@ -11,11 +11,17 @@ from paramreg.cli.terminal import complain, say
 from paramreg.errors import ConfigError
 from paramreg.experiment import overwriting, runs
 from paramreg.experiment.config import Experiment, load_experiment
-from paramreg.training import Interrupted, events, launch, ranks
+from paramreg.training import Interrupted, Trainer, events, launch, ranks
 
 
 def train(
-    config: str, overrides: list[str], out: Path | None, resume: bool, overwrite: bool, nproc: int
+    config: str,
+    overrides: list[str],
+    out: Path | None,
+    resume: bool,
+    overwrite: bool,
+    nproc: int,
+    allow_changed_data: bool = False,
 ) -> int:
     source = find_config(config)
     path = runs.config_of(source) if source.is_dir() else source
@@ -27,8 +33,9 @@ def train(
         if out is None:
             out = stack.enter_context(_default_folder(source, resume, overwrite))
         if nproc == 1:
-            return _train_here(experiment, out, resume, overwrite)
+            return _train_here(experiment, out, resume, overwrite, allow_changed_data)
         flags = ["--resume"] * resume + ["--overwrite"] * overwrite
+        flags += ["--allow-changed-data"] * allow_changed_data
         return launch(nproc, ["train", str(path.absolute()), *overrides, f"--out={out}", *flags])
 
 
@@ -44,7 +51,9 @@ def _default_folder(source: Path, resume: bool, overwrite: bool) -> AbstractCont
     return runs.new_folder(source.resolve().name if source.is_dir() else source.stem)
 
 
-def _train_here(experiment: Experiment, out: Path, resume: bool, overwrite: bool) -> int:
+def _train_here(
+    experiment: Experiment, out: Path, resume: bool, overwrite: bool, allow_changed_data: bool
+) -> int:
     first = ranks.rank() == 0
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
@@ -54,14 +63,21 @@ def _train_here(experiment: Experiment, out: Path, resume: bool, overwrite: bool
                 overwriting.settle(out)  # the first step is logged, so free the old run's space
             display(event)
 
-        trainer = experiment.trainer(out=out, on_event=on_event)
+        with experiment.locating_errors():
+            trainer = Trainer(**experiment.sections, out=out, on_event=on_event)
         if first:
-            claim = runs.claim(out, experiment, resume=resume, overwrite=overwrite)
+            claim = runs.claim(
+                out,
+                experiment,
+                resume=resume,
+                overwrite=overwrite,
+                allow_changed_data=allow_changed_data,
+            )
             changes = stack.enter_context(claim)
             say("\n".join([f"Run folder: {out}", *(f"Changed {change}" for change in changes)]))
         try:
             with experiment.locating_errors():
-                trainer.fit(resume=resume)
+                trainer.fit(resume=resume, allow_changed_data=allow_changed_data)
         except Interrupted as stop:
             stack.close()
             if first:

@@ -44,9 +44,14 @@ class Experiment:
     _document: Node = attrs.field(repr=False)
 
     def trainer(self, **arguments: Any) -> Trainer:
-        """Make the trainer. ``arguments`` are ``out`` and ``on_event``."""
+        """Make the trainer. ``arguments`` are ``out`` and ``on_event``.
+
+        Its ``fit`` also writes the run folder's ``config.yaml``.
+        """
+        from paramreg.experiment.runs import ConfiguredTrainer  # which reads configs in turn
+
         with self.locating_errors():
-            return Trainer(**self.sections, **arguments)
+            return ConfiguredTrainer(**self.sections, **arguments, experiment=self)
 
     def locating_errors(self) -> contextlib.AbstractContextManager[None]:
         """Within this, an error about a setting also names its file and line."""
@@ -55,7 +60,7 @@ class Experiment:
 
 def load_experiment(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Experiment:
     """Read a config, with overrides such as ``"train.steps=100"``."""
-    return _load(path, overrides, SECTIONS)
+    return ConfigFile.read(path).experiment(overrides)
 
 
 def load_optimizer(
@@ -75,7 +80,7 @@ def load_optimizer(
         overrides: Changes such as ``"optimizer.lr=1e-4"``.
         **arguments: For ``RegistryOptimizer``, such as ``max_grad_norm``.
     """
-    experiment = _load(path, overrides, ("optimizer", "policies"))
+    experiment = ConfigFile.read(path).experiment(overrides, ("optimizer", "policies"))
 
     def span(key: str, value: Real) -> Real:
         if steps is None and is_open_ended(value):
@@ -108,30 +113,40 @@ def _check_sections(document: Node) -> None:
     check_keys(document, "", [BASE, *SECTIONS])
 
 
-def _load(
-    path: str | os.PathLike[str], overrides: Iterable[str], wanted: Collection[str]
-) -> Experiment:
-    document, folders = read_config(Path(path))
-    document = functools.reduce(override, overrides, document)
-    _check_sections(document)
-    require(document, "", {"task"}.intersection(wanted))
-    nodes = {name: Node("", document.place) for name in SECTIONS} | dict(document.children())
+@attrs.frozen
+class ConfigFile:
+    """A config merged into its bases, not yet checked. ``folders`` hold it and those bases."""
 
-    finder = ClassFinder([*folders, Path.cwd()])
-    builder = Builder(finder)
-    finder.folders += builder.build(tuple[Path, ...], nodes["python_path"], "python_path").value
-    sections: dict[str, Any] = {}
-    resolved: dict[str, Any] = {}
-    for name, (hint, default) in SECTIONS.items():
-        if name not in wanted or name == "python_path":
-            continue
-        if nodes[name].is_null and isinstance(default, int):
-            sections[name] = resolved[name] = default
-            continue
-        sections[name], resolved[name] = builder.build(hint, nodes[name], name)
-        if name == "task":
-            builder.hints[Stage, "task"] = Changes(type(sections[name]))
-    resolved["python_path"] = list(map(str, finder.used_folders))
-    return Experiment(
-        sections, {k: v for k, v in resolved.items() if v not in (None, [])}, document
-    )
+    document: Node
+    folders: list[Path]
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str]) -> "ConfigFile":
+        return cls(*read_config(Path(path)))
+
+    def experiment(
+        self, overrides: Iterable[str], wanted: Collection[str] = SECTIONS
+    ) -> Experiment:
+        """Apply the overrides, and build the ``wanted`` sections."""
+        document = functools.reduce(override, overrides, self.document)
+        _check_sections(document)
+        require(document, "", {"task"}.intersection(wanted))
+        nodes = {name: Node("", document.place) for name in SECTIONS} | dict(document.children())
+
+        finder = ClassFinder([*self.folders, Path.cwd()])
+        builder = Builder(finder)
+        finder.folders += builder.build(tuple[Path, ...], nodes["python_path"], "python_path").value
+        sections: dict[str, Any] = {}
+        resolved: dict[str, Any] = {}
+        for name, (hint, default) in SECTIONS.items():
+            if name not in wanted or name == "python_path":
+                continue
+            if nodes[name].is_null and isinstance(default, int):
+                sections[name] = resolved[name] = default
+                continue
+            sections[name], resolved[name] = builder.build(hint, nodes[name], name)
+            if name == "task":
+                builder.hints[Stage, "task"] = Changes(type(sections[name]))
+        resolved["python_path"] = list(map(str, finder.used_folders))
+        given = {name: plain for name, plain in resolved.items() if plain not in (None, [])}
+        return Experiment(sections, given, document)

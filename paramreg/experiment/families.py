@@ -1,4 +1,4 @@
-"""What a ``type`` key can name: a task, a rule, a schedule or a policy."""
+"""What a ``type`` key can name: a task, a rule, a schedule, a policy or a tracker."""
 
 import functools
 import operator
@@ -14,6 +14,7 @@ from paramreg.rules import RULES, Rule, TorchRule
 from paramreg.schedules import SCHEDULES, Real
 from paramreg.tasks import TASKS
 from paramreg.training import Task
+from paramreg.training.events import Tracker
 
 # A hyperparameter of a rule that is not known yet, or that has no annotations.
 Hyperparameter = bool | int | Real | str | tuple[int | Real, ...] | None
@@ -23,6 +24,11 @@ _FAMILIES: dict[Any, Family] = {
     Task: Family("task", (Task,), TASKS),
     Rule: Family("rule", (Rule, torch.optim.Optimizer), _RULE_NAMES),
     Callable: Family("schedule", (Callable,), SCHEDULES),  # type: ignore[arg-type]
+    Tracker: Family(
+        "tracker",
+        (Callable,),  # type: ignore[arg-type]
+        {"mlflow": "paramreg.experiment.trackers:MLflow"},
+    ),
     Policy: Family(
         "policy", (Policy, LayerDecay), {"policy": Policy, "layer_decay": LayerDecay}, "policy"
     ),
@@ -34,7 +40,7 @@ def family_of(options: Sequence[Any]) -> Family | None:
     for option in options:
         if option in get_args(Real) and option is not float:
             return _FAMILIES[Callable]
-        if option in (Task, Rule, Policy):
+        if option in (Task, Rule, Policy, Tracker):
             return _FAMILIES[option]
     return None
 

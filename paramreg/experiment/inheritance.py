@@ -5,19 +5,24 @@ from pathlib import Path
 
 import attrs
 
+from paramreg.data.decoding import read_lines
 from paramreg.errors import suggest
 from paramreg.experiment.nodes import Node
 from paramreg.experiment.reader import MAX_DEPTH, read_yaml
 from paramreg.experiment.scalars import fold
 from paramreg.files import shipped_configs
+from paramreg.training.folder import CONFIG
 
 BASE = "base"
+_FORMAT_1 = "# Written by paramreg (format 1)"
 
 
 def read_config(path: Path, heirs: tuple[Path, ...] = ()) -> tuple[Node, list[Path]]:
     """Return a config merged into its bases, and the folders of those files, nearest first."""
     own, chain = read_yaml(path), (*heirs, path)
     entries = dict(own.children())
+    if "precision" in entries and next(read_lines(path)).startswith(_FORMAT_1):
+        entries["precision"] = _without_default_params(entries["precision"])
     reference = entries.pop(BASE, None)
     own = attrs.evolve(own, content=entries)
     if reference is None or reference.is_null:
@@ -32,6 +37,15 @@ def read_config(path: Path, heirs: tuple[Path, ...] = ()) -> tuple[Node, list[Pa
     return _merge(inherited, own), [own.place.folder, *folders]
 
 
+def _without_default_params(precision: Node) -> Node:
+    """A run's config of format 1 spelt out ``params: float32``, which then cast nothing."""
+    entries = dict(precision.children())
+    if "params" not in entries or entries["params"].content != "float32":
+        return precision
+    del entries["params"]
+    return attrs.evolve(precision, content=entries)
+
+
 def _find(reference: Node) -> Path:
     """The file that a ``base`` names: a path, else a shipped config, else a run's config."""
     text, shipped = reference.content, shipped_configs()
@@ -42,7 +56,7 @@ def _find(reference: Node) -> Path:
             BASE,
         )
     path = reference.place.folder / os.path.expanduser(text)
-    for file in (path, shipped.get(text.removesuffix(".yaml")), path / "config.yaml"):
+    for file in (path, shipped.get(text.removesuffix(".yaml")), path / CONFIG):
         if file and os.path.isfile(file):
             return Path(os.path.abspath(file))
     hint = suggest(text, [*shipped, *(file.name for file in reference.place.folder.glob("*.y*ml"))])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from paramreg.errors import ConfigError
 from paramreg.experiment.config import Experiment
-from paramreg.experiment.plain import flatten
+from paramreg.experiment.plain import leaves
 from paramreg.training import folder
 
 _ASIDE = ".overwritten"
@@ -14,7 +14,7 @@ _ASIDE = ".overwritten"
 def set_aside(out: Path, experiment: Experiment, config: Path) -> None:
     """Move the run's files and ``config`` out of the way, unless the new run reads any."""
     run = out.resolve()
-    for key, value in flatten(experiment.resolved).items():
+    for key, value in leaves(experiment.resolved):
         if isinstance(value, str) and os.path.isabs(value):
             path = Path(value).resolve()
             is_source = path == run and key.startswith("warm_start")

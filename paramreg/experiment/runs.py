@@ -5,20 +5,25 @@ import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import attrs
+
+from paramreg.data.file_lists import fingerprint
 from paramreg.errors import ConfigError
 from paramreg.experiment import overwriting
 from paramreg.experiment.config import Experiment, load_experiment
 from paramreg.experiment.plain import differences, show, to_yaml
-from paramreg.training import checkpoints, folder
+from paramreg.training import Trainer, checkpoints, folder
+from paramreg.training.distributed import ranks
+from paramreg.training.folder import CONFIG
 
-CONFIG = "config.yaml"
 RUNS = Path("runs")
 
-_DATA_KEYS = {"data.train", "data.test"}
+_DATA_KEYS = {"data.train", "data.validation", "data.test"}
 _BEST_KEYS = {"train.keep_best", "train.best_is"}
 _MARK = "# Written by paramreg"
-_HEADER = f"{_MARK} (format 1): the run's config, with overrides, defaults and full paths.\n"
+_HEADER = f"{_MARK} (format 2): the run's config, with overrides, defaults and full paths.\n"
 
 
 def config_of(run: Path) -> Path:
@@ -59,7 +64,7 @@ def _numbered(name: str) -> dict[int, Path]:
 
 @contextlib.contextmanager
 def claim(
-    out: Path, experiment: Experiment, *, resume: bool, overwrite: bool
+    out: Path, experiment: Experiment, *, resume: bool, overwrite: bool, allow_changed_data: bool
 ) -> Iterator[list[str]]:
     """Lock a folder and make it ready to train in. Yields the harmless changes of a resumed run."""
     config, changes, earlier = out / CONFIG, [], None
@@ -76,8 +81,9 @@ def claim(
                 f"{out} already holds a run. Add --resume to go on with it or --overwrite to "
                 "delete it, or give --out another folder."
             )
-        elif _has_progress(out):
-            changes, earlier = _check_changes(config_of(out), experiment), config.read_bytes()
+        elif has_progress(out):
+            changes = _check_changes(config_of(out), experiment, allow_changed_data)
+            earlier = config.read_bytes()
         _write(config, (_HEADER + to_yaml(experiment.resolved)).encode())
         try:
             yield changes
@@ -87,43 +93,84 @@ def claim(
             raise
 
 
+@attrs.define(eq=False)
+class ConfiguredTrainer(Trainer):
+    """A trainer made from a config, which it records in its run folder."""
+
+    _experiment: Experiment = attrs.field(kw_only=True, repr=False)
+
+    def fit(self, resume: bool = False, *, allow_changed_data: bool = False) -> dict[str, Any]:
+        with contextlib.ExitStack() as stack:
+            if self.out is not None and ranks.rank() == 0 and self._may_record(self.out, resume):
+                options = {"resume": resume, "allow_changed_data": allow_changed_data}
+                stack.enter_context(claim(self.out, self._experiment, overwrite=False, **options))
+            return Trainer.fit(self, resume, allow_changed_data=allow_changed_data)
+
+    def _may_record(self, out: Path, resume: bool) -> bool:
+        """Not if code has replaced a section, nor over a user's file or a run without a config."""
+        sections = self._experiment.sections
+        if any(getattr(self, name) is not value for name, value in sections.items()):
+            return False
+        if (out / CONFIG).exists():
+            return _is_ours(out / CONFIG) and (resume or not folder.holds_run(out))
+        return not folder.holds_run(out)
+
+
 def _write(path: Path, content: bytes) -> None:
     with folder.replacing(path) as partial:
         partial.write_bytes(content)
 
 
+def _is_ours(config: Path) -> bool:
+    return config.read_bytes().startswith(_MARK.encode())
+
+
 def _require_ours(config: Path) -> None:
-    if config.exists() and not config.read_bytes().startswith(_MARK.encode()):
+    if config.exists() and not _is_ours(config):
         raise ConfigError(
             f"{config} was not written by a run, and a run in {config.parent} would replace it. "
             "Give --out another folder."
         )
 
 
-def _has_progress(out: Path) -> bool:
+def has_progress(out: Path) -> bool:
     return (out / folder.WEIGHTS).exists() or any((out / folder.CHECKPOINTS).glob("[!.]*"))
 
 
-def _check_changes(config: Path, experiment: Experiment) -> list[str]:
+def _check_changes(config: Path, experiment: Experiment, allow_changed_data: bool) -> list[str]:
+    """Describe how a config differs from the run's, or refuse it if that changes the run."""
     changed = differences(load_experiment(config).resolved, experiment.resolved)
     changed.pop("python_path", None)
+    if set(changed.get("precision.params", ())) == {None, "float32"}:
+        del changed["precision.params"]
     lines = {key: f"{key}: was {show(old)}, now {show(new)}" for key, (old, new) in changed.items()}
-    harmless = set(experiment.trainer().harmless_changes())
-    for key in changed.keys() & _DATA_KEYS:
-        # The data has moved. The trainer checks that it is as long as it was.
-        if all(changed[key]) and not Path(changed[key][0]).exists():
-            harmless.add(key)
-    if changed.keys() & _BEST_KEYS:
+    harmless = {key for key in changed if key.startswith("trackers")}
+    harmless |= experiment.trainer().harmless_changes()
+    if changed.keys() & (_DATA_KEYS | _BEST_KEYS):
         newest, _ = checkpoints.newest_sound(config.parent)
-        if newest and checkpoints.read_progress(newest).best_step is None:
+        progress = newest and checkpoints.read_progress(newest)
+        if progress and progress.best_step is None:
             harmless |= _BEST_KEYS
+        for key in changed.keys() & _DATA_KEYS:
+            # The trainer compares the files whose fingerprint its checkpoint has.
+            is_checked = progress and key.removeprefix("data.") in progress.fingerprints
+            if all(changed[key]) and (
+                allow_changed_data or is_checked or _has_moved(*changed[key])
+            ):
+                harmless.add(key)
     harmful = [line for key, line in lines.items() if key not in harmless]
     if harmful:
         remedy = "Undo that, or train in another folder, where warm_start can take these weights."
-        if changed.keys() & (_DATA_KEYS - harmless):
-            remedy += f" If a file is only a copy of the earlier one, correct its path in {config}."
+        if any(all(changed[key]) for key in changed.keys() & (_DATA_KEYS - harmless)):
+            remedy += " To go on with other data, add --allow-changed-data."
         listed = "".join(f"  {line}\n" for line in harmful)
         raise ConfigError(
             f"Cannot resume, since the config differs from {config}:\n{listed}{remedy}"
         )
     return list(lines.values())
+
+
+def _has_moved(old: str | list[str], new: str | list[str]) -> bool:
+    """Whether the new files are copies of the old ones, or the old ones are gone."""
+    before, now = (fingerprint([*map(Path, [x] if isinstance(x, str) else x)]) for x in (old, new))
+    return before in ("", now)

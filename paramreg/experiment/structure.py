@@ -20,6 +20,7 @@ from paramreg.experiment.families import constructor_of, family_of
 from paramreg.experiment.nodes import Node, Place, join
 from paramreg.experiment.reader import parse_yaml
 from paramreg.experiment.scalars import describe_scalars, number_advice, read_scalar
+from paramreg.training.settings import Unset
 
 
 class Built(NamedTuple):
@@ -153,7 +154,7 @@ class Builder:
                     value, plain = self.build(hint, parse_yaml(text, Place("", Path())), name)
                 except (TypeError, ConfigError):
                     continue
-                if value == default and plain not in (None, [], {}):
+                if value == default and plain not in (None, [], {}) and type(default) is not Unset:
                     self._defaults[cls][name] = plain
         return self._defaults[cls]
 

@@ -4,6 +4,7 @@ from paramreg.training import events
 from paramreg.training.distributed import ranks as ranks
 from paramreg.training.distributed.launching import launch
 from paramreg.training.distributed.ranks import PeerLost, from_first_rank
+from paramreg.training.events import StopTraining
 from paramreg.training.settings import Data, Precision, Shard, Stage, Train, WarmStart
 from paramreg.training.stopping import Interrupted
 from paramreg.training.task import Batches, Dataset, Task
@@ -20,6 +21,7 @@ __all__ = [
     "Shard",
     "Stage",
     "StagePlan",
+    "StopTraining",
     "Task",
     "Train",
     "TrainedModel",

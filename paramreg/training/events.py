@@ -1,7 +1,8 @@
 """What the trainer tells its callback. It never prints, and only rank 0 reports."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import attrs
 
@@ -19,6 +20,7 @@ class StageStarted:
     trainable: int
     device: str
     ranks: int
+    out: Path | None = None  # the run folder
 
 
 @attrs.frozen(kw_only=True)
@@ -31,14 +33,18 @@ class StepDone:
     loss: float
     lr: float  # of the rule that trains the most elements
     skipped: bool
+    seconds: float = 0.0  # of wall time since the run began, without the gaps before resumes
+    record: Mapping[str, Any] = attrs.Factory(dict)  # its line of metrics.jsonl, except "eval"
 
 
 @attrs.frozen(kw_only=True)
 class Evaluated:
-    """The model was measured on the test data."""
+    """The model was measured. ``final`` marks the one scoring of the test data after validation."""
 
     step: int
     metrics: dict[str, float]
+    split: str = "test"  # or "validation"
+    final: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -66,3 +72,13 @@ class Finished:
 
 
 Event: TypeAlias = StageStarted | StepDone | Evaluated | Saved | Notice | Finished
+
+
+class Tracker(Protocol):
+    """Anything that is called with each event. A ``close()`` method is called when ``fit`` ends."""
+
+    def __call__(self, event: Event, /) -> object: ...
+
+
+class StopTraining(Exception):
+    """Raise this in an event handler to end the run early, with its weights and a result."""

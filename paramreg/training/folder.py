@@ -12,6 +12,7 @@ from paramreg import files
 from paramreg.errors import CheckpointError, ConfigError, list_names
 from paramreg.files import remove
 
+CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 WEIGHTS = "weights.safetensors"
 RESULT = "result.json"

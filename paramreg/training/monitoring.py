@@ -1,4 +1,4 @@
-"""Measurements of a step: hyperparameters, update sizes, and values that are not finite."""
+"""Measurements of a step: hyperparameters, norms, update sizes, and values that are not finite."""
 
 import collections
 import math
@@ -11,7 +11,7 @@ from torch import Tensor
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.row_gradients import fold_row_gradients
-from paramreg.registry.tensors import local
+from paramreg.registry.tensors import is_sharded, local
 from paramreg.rules import RULES, Rule
 from paramreg.training.distributed import ranks
 
@@ -44,12 +44,16 @@ class Hyperparameters:
         return values
 
 
+def _kind_of(rule: Rule | None) -> str:
+    kind = type(rule)
+    return next((name for name, cls in RULES.items() if cls is kind), kind.__name__.lower())
+
+
 def _labelled_schedules(rules: list[Rule]) -> dict[str, Callable[[int], float]]:
     """Label schedules "adamw.lr" or "adamw.betas[0]"; a second of one label gets "#2"."""
-    kinds = {cls: name for name, cls in RULES.items()}
     by_label: dict[str, list[Callable[[int], float]]] = collections.defaultdict(list)
     for rule in rules:
-        kind = kinds.get(type(rule), type(rule).__name__.lower())
+        kind = _kind_of(rule)
         for field, value in rule.reals().items():
             parts = enumerate(value) if isinstance(value, tuple) else [(None, value)]
             for index, part in parts:
@@ -64,7 +68,7 @@ def _labelled_schedules(rules: list[Rule]) -> dict[str, Callable[[int], float]]:
 
 
 def _sample(info: ParamInfo) -> Tensor:
-    flat = local(info.param.detach() if info.master is None else info.master).reshape(-1)
+    flat = local(info.full_value().detach()).reshape(-1)
     # An odd stride does not keep to a few columns of the usual widths.
     return flat[:: (len(flat) // SAMPLED_ELEMENTS) | 1]
 
@@ -80,8 +84,55 @@ class UpdateRatios:
         for info, before in self._before.items():
             if size := float(before.norm()):
                 change = float((_sample(info) - before).norm())
-                ratios[info.name] = float(f"{change / size:.4g}")
+                ratios[info.name] = _rounded(change / size)
         return ratios
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def measure_norms(registry: Registry, grad_factor: float) -> dict[str, dict[str, float]]:
+    """The norms of the trained weights and of their gradients, by parameter and by kind of rule.
+
+    Every rank calls this. Gradients count as multiplied by ``grad_factor``.
+    """
+    trained = [info for info in registry if info.trainable]
+    own = [_own_square(info, info.param.detach()) for info in trained]
+    own += [_own_square(info, _gradient(info)) * grad_factor**2 for info in trained]
+    squares = [sum(column) for column in zip(*ranks.gather_numbers(own), strict=True)]
+    norms = {}
+    for name, part in {"weight": squares[: len(trained)], "grad": squares[len(trained) :]}.items():
+        by_rule: dict[str, float] = collections.defaultdict(float)
+        by_parameter = {}
+        for info, square in zip(trained, part, strict=True):
+            by_rule[_kind_of(info.optimizer)] += square
+            by_parameter[info.name] = _rounded(math.sqrt(square))
+        norms[f"{name}_norms"] = by_parameter
+        norms[f"rule_{name}_norms"] = {kind: _rounded(math.sqrt(x)) for kind, x in by_rule.items()}
+    return norms
+
+
+def _gradient(info: ParamInfo) -> Tensor | None:
+    """The gradient with the rows that wait on the record, which are left as they are."""
+    total = None if info.param.grad is None else local(info.param.grad)
+    for rows in info.row_gradients:
+        sparse = rows.to_sparse(local(info.param))
+        total = sparse if total is None else total + sparse
+    return total.coalesce().values() if total is not None and total.is_sparse else total
+
+
+def _own_square(info: ParamInfo, tensor: Tensor | None) -> float:
+    """This rank's part of a squared norm. Values that several ranks hold are shared among them."""
+    if tensor is None:
+        return 0.0
+    values, shards = local(tensor), 1
+    if is_sharded(info.param):
+        spread: Any = info.param
+        sizes = zip(spread.device_mesh.shape, spread.placements, strict=True)
+        shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
+    norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+    return float(norm) * float(norm) * shards / ranks.world_size()
 
 
 def _is_finite(tensor: Tensor | None) -> bool:

@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from paramreg.data.samplers import StepSampler
-from paramreg.errors import ConfigError
+from paramreg.errors import ConfigError, DataError
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import LayerDecay, Policy, Registry
 from paramreg.registry.policies import assign
@@ -16,6 +16,7 @@ from paramreg.rules import Rule
 from paramreg.schedules import Real, in_stage, is_open_ended
 from paramreg.training.loading import OrderedBatches
 from paramreg.training.settings import Data, Precision, Stage, Train, WarmStart
+from paramreg.training.streams import StreamSampler, is_stream
 from paramreg.training.task import Dataset, Task, with_settings
 
 
@@ -127,6 +128,8 @@ class StageRecipe:
 
     def sampler(self, samples: int) -> StepSampler:
         train = self.recipe.train
+        if not samples:
+            raise DataError("The training stream holds no samples.", key="data.train")
         key = (self.recipe.seed, self.index) if train.shuffle else None
         sampler = StepSampler(
             size=samples, batch_size=self.batch_size, key=key, drop_last=train.drop_last
@@ -139,18 +142,27 @@ class StageRecipe:
             )
         return sampler
 
-    def data_order(self, samples: int) -> dict[str, Any]:
-        """Return the settings that decide the order of the samples."""
-        return {
-            "seed": self.recipe.seed,
-            "training samples": samples,
-            "batch_size": self.batch_size,
-            "shuffle": self.recipe.train.shuffle,
-            "drop_last": self.recipe.train.drop_last,
-        }
+    def stream_sampler(self) -> StreamSampler:
+        train = self.recipe.train
+        return StreamSampler(
+            batch_size=self.batch_size,
+            buffer=train.shuffle_buffer if train.shuffle else None,
+            key=(self.recipe.seed, self.index),
+            drop_last=train.drop_last,
+        )
 
-    def steps(self, samples: int) -> int:
-        return self.own.steps or (self.own.epochs or 0) * self.sampler(samples).steps_per_epoch
+    def data_order(self, data: Dataset) -> dict[str, Any]:
+        """Return the settings that decide the order of the samples."""
+        train = self.recipe.train
+        order = {"seed": self.recipe.seed, "batch_size": self.batch_size}
+        order |= {"shuffle": train.shuffle, "drop_last": train.drop_last}
+        if is_stream(data):
+            return order | {"shuffle_buffer": train.shuffle_buffer}
+        return order | {"training samples": len(data)}
+
+    def steps(self, samples: Callable[[], int]) -> int:
+        """The stage's length. ``samples`` is called only if it is given in epochs."""
+        return self.own.steps or (self.own.epochs or 0) * self.sampler(samples()).steps_per_epoch
 
     def check_policies(self, registry: Registry) -> None:
         """Raise what the stage's policies would. A new optimizer undoes their effects."""

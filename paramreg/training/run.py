@@ -1,8 +1,10 @@
 """One call of ``fit``: from the beginning or a checkpoint, through the stages, to the result."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable
+import time
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +13,33 @@ import torch
 from paramreg.errors import CheckpointError, ConfigError, ParamregError, TrainingError
 from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
-from paramreg.training import building, checkpoints, events, folder
+from paramreg.training import (
+    best,
+    building,
+    checkpoints,
+    datasets,
+    events,
+    execution,
+    folder,
+    streams,
+)
+from paramreg.training.directions import usual_direction
 from paramreg.training.distributed import ranks
 from paramreg.training.distributed.strategy import Strategy
-from paramreg.training.hooks import autocast, evaluating, measure, open_data
-from paramreg.training.loading import OrderedBatches, StepData, StepSource, load
+from paramreg.training.hooks import autocast, evaluating, measure
+from paramreg.training.loading import StepData, StepSource
 from paramreg.training.log import RunLog, json_safe
 from paramreg.training.monitoring import (
     Hyperparameters,
     UpdateRatios,
     diagnose_bad_loss,
     first_bad_value,
+    measure_norms,
 )
 from paramreg.training.progress import Progress
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
+from paramreg.training.reporting import Reporter
 from paramreg.training.step import Gradients, Learner
 from paramreg.training.stopping import Interrupted, StopRequest
 from paramreg.training.task import Dataset
@@ -42,15 +56,19 @@ class Run:
         recipe: Recipe,
         out: Path | None,
         device: torch.device,
-        report: Callable[[events.Event], None],
+        report: Reporter,
         checkpoint: Path | None,
+        allow_changed_data: bool,
     ) -> None:
         self.recipe, self.out, self.device, self.report = recipe, out, device, report
         self.stages = stages_of(recipe)
-        self.progress = checkpoints.read_progress(checkpoint) if checkpoint else Progress()
+        self.progress = checkpoints.read_progress(checkpoint) if checkpoint else Progress(samples=0)
         self._files = out if ranks.rank() == 0 else None
         self._log: RunLog | None = None
         self._stop = StopRequest()
+        self._began = time.monotonic()
+        self._is_ending = False  # an event handler has ended the run
+        self._best_values: dict[str, torch.Tensor] = {}  # only without a folder
         self._saver = (
             None if out is None else checkpoints.Saver(out, recipe.train.keep_checkpoints, report)
         )
@@ -61,13 +79,15 @@ class Run:
                 key="stages",
             )
 
+        datasets.check_fingerprints(recipe.data, self.progress, allow_changed_data)
         self.task = self.stage.task(recipe.task)
         if checkpoint is not None:
             self.task.restore(checkpoint / folder.TASK_FILES)
         self._open_data()
-        strategy = building.first_strategy(
-            self.stage, self.task, self.train_data, device, report, resuming=checkpoint is not None
-        )
+        with streams.rewinding(self.data.train):
+            strategy = building.first_strategy(
+                self.stage, self.task, self.data.train, device, report, resuming=bool(checkpoint)
+            )
         self._set_up_stage(strategy)
         if checkpoint is not None:
             checkpoints.load(checkpoint, self.learner.optimizer)
@@ -83,31 +103,50 @@ class Run:
                 folder.remove(self._files / folder.RESULT)
                 self._log = RunLog(self._files, self.progress.step, self.recipe.train.tensorboard)
                 stack.callback(self._log.close)
+                self._began -= self._log.earlier_seconds
             if self._saver is not None:
                 stack.callback(self._saver.close)
             stack.callback(lambda: self.learner.strategy.close())
             stack.enter_context(self._stop.listening())
+            self._note_assumed_direction()
             self._train_stage()
-            while self.progress.stage + 1 < len(self.stages):
+            while self.progress.stage + 1 < len(self.stages) and not self._is_ending:
                 self._next_stage()
                 self._train_stage()
             return self._finish()
 
     def _open_data(self) -> None:
         seed_all("open", self.recipe.seed)
-        self.train_data, self.test_data = open_data(self.task, self.recipe.data)
-        if self.recipe.train.keep_best and self.test_data is None:
+        self.data = datasets.open_data(self.task, self.recipe.data)
+        self._count_samples = functools.cache(functools.partial(streams.size_of, self.data.train))
+        train = self.recipe.train
+        if train.best_metric and self.data.watched is None:
+            key = (
+                "keep_best"
+                if train.keep_best
+                else "patience"
+                if train.patience
+                else "final_weights"
+            )
             raise ConfigError(
-                "train.keep_best needs something to evaluate on: set data.test.",
-                key="train.keep_best",
+                f"train.{key} needs something to evaluate on: set data.test or data.validation.",
+                key=f"train.{key}",
             )
 
+    def _note_assumed_direction(self) -> None:
+        metric = self.recipe.train.best_metric
+        if metric and not self.recipe.train.best_is and not usual_direction(metric):
+            text = (
+                f"Assuming that the highest {metric!r} is the best. Set train.best_is to say which."
+            )
+            self.report(events.Notice(text=text, warning=True))
+
     def _set_up_stage(self, strategy: Strategy, earlier: RegistryOptimizer | None = None) -> None:
-        stage, progress, samples = self.stage, self.progress, len(self.train_data)
+        stage, progress, samples = self.stage, self.progress, self._count_samples
         self.stage_end = progress.stage_first_step + stage.steps(samples)
         later = self.stages[stage.index + 1 :]
         self.total_steps = self.stage_end + sum(other.steps(samples) for other in later)
-        progress.check_data_order(stage.data_order(samples), self.stage_end)
+        progress.check_data_order(stage.data_order(self.data.train), self.stage_end)
 
         registry = strategy.registry
         for other in later:
@@ -118,12 +157,14 @@ class Run:
         if earlier is not None:
             carry_over(earlier, optimizer)
         optimizer.zero_grad()
+        compiles = self.recipe.train.compile
         self.learner = Learner(
             recipe=self.recipe,
             task=self.task,
             model=strategy.model.train(),
             optimizer=optimizer,
             strategy=strategy,
+            loss=execution.compiled(self.task.loss) if compiles else self.task.loss,
         )
 
     def _next_stage(self) -> None:
@@ -133,13 +174,13 @@ class Run:
         if grow:
             self.task = self.stage.task(self.task)
             self._open_data()
-        strategy = building.next_strategy(
-            learner.strategy, self.stage, self.task, self.train_data, self.report, grow=grow
-        )
+            if self.recipe.train.patience or self.recipe.train.final_weights == "best":
+                progress.forget_best()  # it was another model's
+        with streams.rewinding(self.data.train):
+            strategy = building.next_strategy(
+                learner.strategy, self.stage, self.task, self.data.train, self.report, grow=grow
+            )
         self._set_up_stage(strategy, learner.optimizer)
-
-    def _batches(self, data: Dataset) -> OrderedBatches:
-        return self.stage.batches(self.task, data, self.device, shared=True)
 
     def _train_stage(self) -> None:
         stage, progress, registry = self.stage, self.progress, self.learner.optimizer.registry
@@ -156,29 +197,47 @@ class Run:
                 trainable=sum(info.param.numel() for info in registry if info.trainable),
                 device=str(self.device),
                 ranks=ranks.world_size(),
+                out=self.out,
             )
         )
+        if progress.is_out_of_patience(self.recipe.train):  # resumed after it had stopped early
+            return
+        hyperparameters = Hyperparameters(self.learner.optimizer)
+        with (
+            execution.recomputing(self.learner.model, self.recipe.train.recompute),
+            contextlib.closing(self._remaining_steps()) as steps,
+        ):
+            for data in steps:
+                self._step(data, hyperparameters)
+                if progress.step == self.stage_end:
+                    break
+
+    def _remaining_steps(self) -> Generator[StepData, None, None]:
+        stage, progress, train = self.stage, self.progress, self.recipe.train
         source = StepSource(
             task=self.task,
-            data=self.train_data,
-            sampler=stage.sampler(len(self.train_data)),
-            accumulation=self.recipe.train.accumulation,
+            data=self.data.train,
+            accumulation=train.accumulation,
             position=(self.recipe.seed, stage.index),
         )
         first = progress.stage_first_step
-        remaining = range(progress.step - first, self.stage_end - first)
-        hyperparameters = Hyperparameters(self.learner.optimizer)
-        with contextlib.closing(load(source, remaining, self.recipe.train.workers)) as steps:
-            for data in steps:
-                self._step(data, hyperparameters)
+        steps = range(progress.step - first, self.stage_end - first)
+        if streams.is_stream(self.data.train):
+            start = streams.Position(*progress.stream or ())
+            return source.streamed(stage.stream_sampler(), start, steps, train.workers)
+        return source.indexed(stage.sampler(len(self.data.train)), steps, train.workers)
 
     def _step(self, data: StepData, hyperparameters: Hyperparameters) -> None:
         train, progress = self.recipe.train, self.progress
-        gradients = self.learner.gradients(data, progress, self._stop)
+        asked_to_end = self.report.stop_reason is not None
+        gradients = self.learner.gradients(data, progress, self._stop, asked_to_end)
         self._check_loss(gradients.loss)
-        progress.step += 1
+        progress.count_step(data.samples, data.stream)
         record: dict[str, Any] = {"step": progress.step, "stage": progress.stage + 1}
         record |= {"loss": gradients.loss, **hyperparameters.read(), **self._update(gradients)}
+        record |= {"samples": progress.samples} if progress.samples is not None else {}
+        record |= {"extras": gradients.extras} if gradients.extras else {}
+        seconds = round(time.monotonic() - self._began, 4)
         self.report(
             events.StepDone(
                 step=progress.step,
@@ -187,17 +246,17 @@ class Run:
                 loss=math.nan if gradients.loss is None else gradients.loss,
                 lr=record["lr"],
                 skipped="skipped" in record,
+                seconds=seconds,
+                record=dict(record),
             )
         )
-        try:
-            if self.test_data is not None and self._is_due(train.eval_every):
-                record["eval"] = self._evaluate(self.test_data)
-        except Exception as error:
-            if ranks.can_communicate_after(error):
-                self._rescue(record)
-            raise
+        # Other ranks hear of a handler's wish with the next step's numbers, which costs nothing.
+        if gradients.asked_to_end or (ranks.world_size() == 1 and self.report.stop_reason):
+            self._end_run()
+        if self.data.watched is not None and self._is_due(train.eval_every):
+            record["eval"] = self._evaluate_step(record, seconds)
         if self._log is not None:
-            self._log.write(record)
+            self._log.write(record, seconds)
         is_best = progress.best_step == progress.step
         if is_best or gradients.stop_signal or self._is_due(train.checkpoint_every):
             self._save(wait=bool(gradients.stop_signal) or progress.step == self.stage_end)
@@ -208,14 +267,45 @@ class Run:
             message = f"The run was stopped by a signal after step {progress.step}.{saved}"
             raise Interrupted(message, gradients.stop_signal, progress.step)
 
-    def _rescue(self, record: dict[str, Any]) -> None:
+    def _evaluate_step(self, record: dict[str, Any], seconds: float) -> dict[str, float]:
+        """Evaluate, and end the stage or the run here if the result calls for it."""
+        progress, train = self.progress, self.recipe.train
+        try:
+            self._evaluate()
+        except Exception as error:
+            if ranks.can_communicate_after(error):
+                self._rescue(record, seconds)
+            raise
+        if ranks.from_first(self.report.stop_reason is not None):
+            self._end_run()
+        if progress.is_out_of_patience(train):
+            self._end_stage(
+                f"{train.best_metric} has not improved in {train.patience} "
+                f"evaluation{'s' * (train.patience != 1)}"
+            )
+        return progress.metrics
+
+    def _end_run(self) -> None:
+        self._is_ending = True
+        self._end_stage(self.report.stop_reason or "")
+        self.total_steps = self.progress.step
+
+    def _end_stage(self, reason: str) -> None:
+        step = self.progress.step
+        if step < self.stage_end:
+            text = f"Stopping early, after step {step:,}: {reason.rstrip('.')}."
+            self.report(events.Notice(text=text))
+            self.total_steps -= self.stage_end - step
+            self.stage_end = step
+
+    def _rescue(self, record: dict[str, Any], seconds: float) -> None:
         """Save the step whose evaluation has failed."""
         if self._saver is None:
             return
         self.progress.metrics = {}  # so that they are measured again
         with contextlib.suppress(ParamregError):
             if self._log is not None:
-                self._log.write(record)
+                self._log.write(record, seconds)
             self._save(wait=True)
             text = f"The evaluation failed. Step {self.progress.step} is saved, to resume from."
             self.report(events.Notice(text=text, warning=True))
@@ -234,16 +324,22 @@ class Run:
             skipped = True
         else:
             self.progress.train_loss = gradients.loss
-            measured = self._log is not None and self._is_due(max(50, self.total_steps // 20))
-            ratios = UpdateRatios(optimizer.registry) if measured else None
+            ratios, norms = None, {}
+            if self._is_due(max(50, self.total_steps // 20)):
+                norms = measure_norms(
+                    optimizer.registry, gradients.factor / logged.get("loss_scale", 1)
+                )
+                ratios = UpdateRatios(optimizer.registry)
             optimizer.step(grad_factor=gradients.factor)
             last = optimizer.last_step
             skipped = last.skipped
             if last.grad_norm is not None:
                 logged["grad_norm"] = float(last.grad_norm)
             if ratios is not None and not skipped:
-                logged["update_ratio"] = ratios.read()
+                logged |= {"update_ratio": ratios.read(), **norms}
         optimizer.zero_grad()
+        if not skipped:
+            self.learner.after_step(self.progress.step)
         return logged | {"skipped": True} if skipped else logged
 
     def _check_loss(self, loss: float | None) -> None:
@@ -261,13 +357,22 @@ class Run:
             what += f" The last good checkpoint is {checkpoints.path_of(self.out, steps[-1])}."
         return TrainingError(f"{what} Try a lower rate, or train.max_grad_norm.")
 
-    def _evaluate(self, data: Dataset) -> dict[str, float]:
+    def _evaluate(self) -> None:
+        """Measure the validation data, or else the test data, and note if it is the best yet."""
+        progress, train = self.progress, self.recipe.train
+        assert self.data.watched is not None
         with ranks.together():
-            with self.learner.strategy.inference():
-                metrics = measure(self.learner.model, self._batches(data), self.recipe.precision)
-            self.progress.note_metrics(ranks.from_first(metrics), self.recipe.train)
-            self.report(events.Evaluated(step=self.progress.step, metrics=self.progress.metrics))
-        return self.progress.metrics
+            progress.note_metrics(self._measure(self.data.watched), train)
+            split = self.data.watched_name
+            self.report(events.Evaluated(step=progress.step, metrics=progress.metrics, split=split))
+        if train.final_weights == "best" and progress.best_step == progress.step and not self.out:
+            self._best_values = best.copy_values(self.learner.strategy.registry)
+
+    def _measure(self, data: Dataset) -> dict[str, float]:
+        batches = self.stage.batches(self.task, data, self.device, shared=True)
+        with self.learner.strategy.inference():
+            metrics = measure(self.learner.model, batches, self.recipe.precision)
+        return ranks.from_first(metrics)
 
     def _save(self, *, wait: bool) -> None:
         progress, optimizer = self.progress, self.learner.optimizer
@@ -281,11 +386,35 @@ class Run:
         if wait:
             self._saver.wait()
 
+    def _settle_weights(self) -> tuple[int, dict[str, float]]:
+        """Give the model its final weights. Returns their step, and how they were evaluated."""
+        progress, learner = self.progress, self.learner
+        if self.data.watched is not None and not progress.metrics:
+            self._evaluate()
+        step = progress.best_step if self.recipe.train.final_weights == "best" else None
+        if step is None or step == progress.step:
+            return progress.step, progress.metrics
+        if self.out is None:
+            best.set_values(learner.strategy.registry, self._best_values)
+        else:
+            best.load_best(self.out, progress, self.stages, learner.optimizer)
+        self.report(events.Notice(text=f"The final weights are those of step {step:,}, the best."))
+        assert self.data.watched is not None
+        return step, progress.best_metrics or self._measure(self.data.watched)
+
+    def _result(self, step: int, metrics: dict[str, float]) -> dict[str, Any]:
+        """Score the test data if validation has spared it, and put the run's result together."""
+        if self.data.validation is not None and self.data.test is not None:
+            with ranks.together():
+                test = self._measure(self.data.test)
+                self.report(events.Evaluated(step=step, metrics=test, final=True))
+            metrics = test | {f"validation_{name}": value for name, value in metrics.items()}
+        result, stage = self.progress.result(metrics), self.progress.stage + 1
+        return result | ({"ended_in_stage": stage} if stage < len(self.stages) else {})
+
     def _finish(self) -> dict[str, Any]:
-        progress, model = self.progress, self.learner.model
-        if self.test_data is not None and not progress.metrics:
-            self._evaluate(self.test_data)
-        result, strategy = progress.result(), self.learner.strategy
+        model, strategy = self.learner.model, self.learner.strategy
+        result = self._result(*self._settle_weights())
         if self.out is not None:
             checkpoints.write_final(self.out, self.task, strategy.registry)
         if self._files is not None:

@@ -1,9 +1,10 @@
 """The trainer's arguments. Each class is one section of the YAML file."""
 
 import math
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import attrs
 import torch
@@ -13,13 +14,15 @@ from paramreg.registry import LayerDecay, Policy, Selector
 from paramreg.rules import Rule
 from paramreg.schedules import is_number, is_whole
 
+Files: TypeAlias = Path | tuple[Path, ...]
+
 # Keys that may differ when a run is resumed: they do not change what it computes, up to rounding.
 HARMLESS_CHANGES = frozenset(
     f"train.{key}"
     for key in (
         *("accumulation", "backend", "checkpoint_every", "device", "eval_batch_size", "eval_every"),
         *("keep_checkpoints", "strategy", "tensorboard", "timeout", "workers"),
-        *("shard.group_size", "shard.units"),
+        *("shard.group_size", "shard.units", "compile", "recompute", "patience", "final_weights"),
     )
 )
 
@@ -61,8 +64,15 @@ def _choice(default: str | None, *others: str) -> Any:
     return attrs.field(default=default, validator=check)
 
 
-def _optional_path(path: str | Path | None) -> Path | None:
-    return None if path is None else Path(path)
+def _files(paths: Any) -> Files | None:
+    if paths is None or isinstance(paths, str | os.PathLike):
+        return None if paths is None else Path(paths)
+    return tuple(map(Path, paths))
+
+
+def _check_files(section: object, field: Any, value: Files | None) -> None:
+    if value == ():
+        raise ConfigError(f"{field.name} lists no file. Name one, or unset it.", key=field.name)
 
 
 def _check_device(section: object, field: Any, value: str) -> None:
@@ -87,10 +97,21 @@ def _check_length(section: "Train | Stage") -> None:
 
 @attrs.frozen(kw_only=True)
 class Data:
-    """The files handed to ``Task.dataset``."""
+    """The task's files. Each is a path, or a list of paths and globs.
 
-    train: Path | None = attrs.field(default=None, converter=_optional_path)
-    test: Path | None = attrs.field(default=None, converter=_optional_path)
+    Attributes:
+        train: What to train on.
+        validation: What is evaluated during training, to choose the best step and when to stop.
+        test: Scored once, at the end. Without ``validation``, it is evaluated in its place.
+    """
+
+    train: Files | None = attrs.field(default=None, converter=_files, validator=_check_files)
+    validation: Files | None = attrs.field(default=None, converter=_files, validator=_check_files)
+    test: Files | None = attrs.field(default=None, converter=_files, validator=_check_files)
+
+
+class Unset(str):
+    """A default that can be told from the same word written out."""
 
 
 @attrs.frozen(kw_only=True)
@@ -98,16 +119,24 @@ class Precision:
     """Number formats.
 
     Attributes:
-        params: Cast parameters to this, each with a float32 master. float32 casts nothing.
+        params: Cast parameters to this, each half one with a float32 master. If it is not
+            given, they stay as the task built them.
         keep_float32: Parameters left out of that cast.
         autocast: Run the forward pass under ``torch.autocast`` with this dtype.
         loss_scale: A fixed factor for the loss, or "dynamic".
     """
 
-    params: Literal["float32", "float16", "bfloat16"] = _choice("float32", "float16", "bfloat16")
+    params: Literal["float32", "float16", "bfloat16"] = _choice(
+        Unset("float32"), "float16", "bfloat16"
+    )
     keep_float32: Selector | None = None
     autocast: Literal["float16", "bfloat16"] | None = _choice(None, "float16", "bfloat16")
     loss_scale: float | Literal["dynamic"] | None = _positive(None, "dynamic")
+
+    @property
+    def casts_to_float32(self) -> bool:
+        """Whether ``params`` was given as float32, and not merely left at that default."""
+        return self.params == "float32" and not isinstance(self.params, Unset)
 
 
 def _unit_names(units: Any) -> Any:
@@ -156,6 +185,7 @@ class Train:
         batch_size: Samples in a step, over all ranks and micro-batches.
         accumulation: Micro-batches into which each rank divides its part of a step.
         shuffle: Visit the samples in a new order each epoch.
+        shuffle_buffer: How many samples of a stream are held and shuffled together.
         drop_last: Leave out an epoch's last batch if it is short.
         max_grad_norm: Clip gradients to this global norm.
         eval_every: Steps between evaluations. Each stage also ends with one.
@@ -164,7 +194,11 @@ class Train:
         checkpoint_every: Steps between checkpoints. Each stage also ends with one.
         keep_checkpoints: How many of the newest checkpoints to keep.
         keep_best: Also keep the checkpoint with the best value of this metric.
-        best_is: The default is "lowest" for a name that holds "loss", else "highest".
+        best_is: The default is the metric's usual direction, or else "highest".
+        patience: End a stage after this many evaluations in a row without a new best.
+        final_weights: Whether the run ends with its "last" weights or its "best" ones.
+        compile: Run the task's loss, and so the model, through ``torch.compile``.
+        recompute: Units, named as in ``Shard.units``, whose activations are not kept.
         strategy: "ddp" replicates the model on each rank, "fsdp" shards it.
         shard: How "fsdp" divides the model. Under "ddp" it has no effect.
         timeout: Seconds that a rank waits for the others before the job fails.
@@ -179,6 +213,7 @@ class Train:
     batch_size: int = _integer(1, 32)
     accumulation: int = _integer(1, 1)
     shuffle: bool = True
+    shuffle_buffer: int = _integer(1, 1024)
     drop_last: bool = False
     max_grad_norm: float | None = _positive(None)
     eval_every: int | None = _integer(1, None)
@@ -187,6 +222,10 @@ class Train:
     keep_checkpoints: int = _integer(1, 2)
     keep_best: str | None = None
     best_is: Literal["lowest", "highest"] | None = _choice(None, "lowest", "highest")
+    patience: int | None = _integer(1, None)
+    final_weights: Literal["last", "best"] = _choice("last", "best")
+    compile: bool = False
+    recompute: tuple[str, ...] = _units(())
     strategy: Literal["ddp", "fsdp"] = _choice("ddp", "fsdp")
     shard: Shard = attrs.field(factory=Shard, validator=attrs.validators.instance_of(Shard))
     timeout: float = _positive(600.0)
@@ -199,6 +238,15 @@ class Train:
 
     def __attrs_post_init__(self) -> None:
         _check_length(self)
+        if self.patience is not None and self.eval_every is None:
+            raise ConfigError(
+                "patience counts evaluations, so it needs eval_every. Set that too.", key="patience"
+            )
+
+    @property
+    def best_metric(self) -> str | None:
+        """The metric whose best value is tracked: ``keep_best``, or the loss if one is needed."""
+        return self.keep_best or ("loss" if self.patience or self.final_weights == "best" else None)
 
 
 @attrs.frozen(kw_only=True)

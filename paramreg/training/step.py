@@ -1,6 +1,7 @@
 """The gradients of one step, weighted so that they do not depend on how it is divided."""
 
 import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -26,6 +27,8 @@ class Gradients(NamedTuple):
     loss: float | None  # None if the step counted no terms
     factor: float
     stop_signal: int
+    asked_to_end: bool  # by an event handler on rank 0
+    extras: dict[str, float]
 
 
 @attrs.frozen(kw_only=True)
@@ -37,8 +40,11 @@ class Learner:
     model: nn.Module
     optimizer: RegistryOptimizer
     strategy: Strategy
+    loss: Callable[..., Any]  # the task's, or a compiled form of it
 
-    def gradients(self, data: StepData, progress: Progress, stop: StopRequest) -> Gradients:
+    def gradients(
+        self, data: StepData, progress: Progress, stop: StopRequest, asked_to_end: bool
+    ) -> Gradients:
         """Run this rank's micro-batches forward and backward, and combine the ranks' results.
 
         The count of terms is known only at the end. So each sum is divided by an estimate, which
@@ -47,11 +53,12 @@ class Learner:
         rank, world_size, device = ranks.rank(), ranks.world_size(), self.strategy.device
         self.strategy.begin_step()
         sums, count, learns = [], 0.0, False
+        extras: list[tuple[float, Mapping[str, Any]]] = []
         micro_batches = data.micro_batches or [MicroBatch(None, 0)]
         for number, (batch, samples) in enumerate(micro_batches):
             seed_all("step", self.recipe.seed, progress.step, rank, number, device=device)
             first = progress.terms_per_sample is None
-            total, terms = self._loss(batch, first=first) if samples else (None, 0.0)
+            total, terms, logged = self._loss(batch, first=first) if samples else (None, 0.0, {})
             if progress.terms_per_sample is None:
                 all_terms, all_samples = _totals(ranks.gather_numbers([terms, samples]))
                 progress.terms_per_sample = all_terms / all_samples or 1.0
@@ -60,34 +67,58 @@ class Learner:
             if total is not None and terms:
                 sums.append(total.detach())
                 count += terms
+                extras += [(terms, logged)] if logged else []
                 if total.requires_grad:
                     loss, learns = total * (world_size / estimate), True
             self.strategy.backward(self.optimizer, loss, last=number + 1 == len(micro_batches))
 
-        own = [sum(map(float, sums)), count, learns, stop.signal()]
+        own = [sum(map(float, sums)), count, learns, bool(extras), asked_to_end, stop.signal()]
         by_rank = self.strategy.end_step(own)
-        loss_sum, count, learners, _ = _totals(by_rank)
+        loss_sum, count, learners, loggers, enders, _ = _totals(by_rank)
         stop_signal = int(max(numbers[-1] for numbers in by_rank))
         if not count:
-            return Gradients(None, 0.0, stop_signal)
+            return Gradients(None, 0.0, stop_signal, bool(enders), {})
         if not learners and progress.step == progress.stage_first_step:
             raise ConfigError(
                 f"The loss of {type(self.task).__name__} depends on no trainable parameter. "
                 "Unfreeze some, and do not detach the loss."
             )
-        return Gradients(loss_sum / count, estimate / count, stop_signal)
+        means = _weighted_means(extras) if loggers else {}
+        return Gradients(loss_sum / count, estimate / count, stop_signal, bool(enders), means)
 
-    def _loss(self, batch: Any, *, first: bool) -> tuple[Tensor, float]:
+    def after_step(self, step: int) -> None:
+        """Call the task's hook. Without one, nothing is spent on seeding it."""
+        if type(self.task).after_step is not Task.after_step:
+            seed_all("after step", self.recipe.seed, step, device=self.strategy.device)
+            with torch.no_grad():
+                self.task.after_step(self.model, step)
+
+    def _loss(self, batch: Any, *, first: bool) -> hooks.Loss:
         batch, precision = to_device(batch, self.strategy.device), self.recipe.precision
         with hooks.autocast(precision, self.strategy.device):
-            total, count = hooks.summed_loss(self.task, self.model, batch, precision)
+            total, count, extras = hooks.summed_loss(
+                self.task, self.loss, self.model, batch, precision
+            )
         if first and hooks.is_mean(total, count):
             warnings.warn(
                 f"{type(self.task).__name__}.loss returns a mean, and the trainer divides it by "
                 f"the count, {count:g}, once more. Return the sum, or the mean times the count.",
                 stacklevel=1,
             )
-        return total.reshape(()).to(torch.promote_types(total.dtype, torch.float32)), count
+        total = total.reshape(()).to(torch.promote_types(total.dtype, torch.float32))
+        detached = {str(k): v.detach() if isinstance(v, Tensor) else v for k, v in extras.items()}
+        return hooks.Loss(total, count, detached)
+
+
+def _weighted_means(own: list[tuple[float, Mapping[str, Any]]]) -> dict[str, float]:
+    """The mean of each logged value over all micro-batches and ranks, weighted by their terms."""
+    plain = [(name, terms, float(value)) for terms, logged in own for name, value in logged.items()]
+    sums: dict[str, tuple[float, float]] = {}
+    for by_one_rank in ranks.gather_objects(plain):
+        for name, terms, value in by_one_rank:
+            total, weight = sums.get(name, (0.0, 0.0))
+            sums[name] = total + terms * value, weight + terms
+    return {name: total / weight for name, (total, weight) in sums.items()}
 
 
 def _totals(by_rank: list[list[float]]) -> list[float]:

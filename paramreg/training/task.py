@@ -1,16 +1,18 @@
 """What to train: the data, the model and the loss."""
 
-from collections.abc import Callable, Iterator, Mapping
+import bisect
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import attrs
 import torch
 from torch import nn
-from torch.utils.data import default_collate
+from torch.utils.data import ConcatDataset, default_collate
 
 from paramreg.errors import ConfigError, DataError, suggest
 from paramreg.registry import Registry
+from paramreg.training import streams
 
 Result = TypeVar("Result")
 
@@ -21,6 +23,16 @@ class Dataset(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
+
+
+class _Concatenation(ConcatDataset):
+    """torch's ConcatDataset, for parts that may have only ``__getitems__``."""
+
+    def __getitem__(self, index: int) -> Any:
+        number = bisect.bisect_right(self.cumulative_sizes, index)
+        part: Any = self.datasets[number]
+        index -= self.cumulative_sizes[number - 1] if number else 0
+        return part.__getitems__([index])[0] if hasattr(part, "__getitems__") else part[index]
 
 
 class Batches(Protocol):
@@ -49,18 +61,34 @@ class Task:
     __slots__ = ()
 
     def dataset(self, path: Path | None, split: str) -> Dataset | None:
-        """Open ``path`` as an indexable, lazy data set.
+        """Open ``path`` as an indexable, lazy data set, or as an ``IterableDataset``.
 
-        ``split`` is "train", "test", or "predict" for data that may lack labels. ``path`` is
-        None where the config names no file: supply built-in data, or raise DataError saying how
-        to get some. None is a valid answer for the test split only. The training split is
-        opened first, unless ``restore`` has been called, and again whenever a stage changes
-        the task's settings.
+        A stream yields all its samples on every rank; the trainer shuffles and divides them.
+        ``split`` is "train", "test" (validation files too), or "predict" for data that may lack
+        labels. ``path`` is None where the config names no file: supply built-in data, or raise
+        DataError saying how to get some. None is a valid answer for the test split only. The
+        training split is opened first, unless ``restore`` has been called, and again whenever a
+        stage changes the task's settings.
         """
         raise ConfigError(f"{type(self).__name__} must define dataset(path, split).")
 
+    def combined_dataset(self, paths: Sequence[Path], split: str) -> Dataset | None:
+        """Open several files as one data set. The default joins what ``dataset`` gives for each.
+
+        Override it if the task learns from its training data, such as a vocabulary.
+        """
+        parts: list[Any] = [self.dataset(path, split) for path in paths]
+        if all(map(streams.is_stream, parts)):
+            return cast(Dataset, streams.chain(parts))
+        if any(part is None or streams.is_stream(part) for part in parts):
+            raise ConfigError(
+                f"To join files, {type(self).__name__}.dataset must return a stream for each, or "
+                "an indexable data set for each. Otherwise define combined_dataset(paths, split)."
+            )
+        return _Concatenation(parts)
+
     def hold_out(self, data: Dataset) -> tuple[Dataset, Dataset | None]:
-        """Divide the training file into (train, test). Called only when ``data.test`` is unset."""
+        """Divide the training data into (train, test), if no validation or test file is named."""
         return data, None
 
     def collate(self, samples: list[Any]) -> Any:
@@ -75,16 +103,20 @@ class Task:
         """
         raise ConfigError(f"{type(self).__name__} must define build_model(train_data).")
 
-    def loss(self, model: nn.Module, batch: Any) -> tuple[torch.Tensor, float | torch.Tensor]:
+    def loss(self, model: nn.Module, batch: Any) -> tuple[Any, ...]:
         """Return the loss summed over the batch, and the count of terms in the sum.
 
-        The trainer divides by the count over all micro-batches and ranks.
+        The trainer divides by the count over all micro-batches and ranks. An optional third
+        part is a dict of numbers to log, each a mean over the batch.
         """
         raise ConfigError(f"{type(self).__name__} must define loss(model, batch).")
 
+    def after_step(self, model: nn.Module, step: int) -> None:
+        """Called after each update that was applied, with gradients off. ``step`` counts from 1."""
+
     def metrics(self, model: nn.Module, batches: Batches) -> dict[str, float]:
         """Measure the model, which is in eval mode with gradients off. The default is the loss."""
-        parts = batches.map(lambda batch: self.loss(model, batch))
+        parts = batches.map(lambda batch: self.loss(model, batch)[:2])
         count = sum(float(count) for _, count in parts)
         if not count:
             raise DataError("The test data holds nothing to measure: the loss counted 0 terms.")
@@ -103,10 +135,7 @@ class Task:
         with torch.no_grad():
             for info in Registry.from_module(grown):
                 if info.name in earlier and earlier[info.name].shape == info.shape:
-                    value = earlier[info.name].full_value()
-                    info.param.copy_(value)
-                    if info.master is not None:
-                        info.master.copy_(value)
+                    info.set_value(earlier[info.name].full_value())
         return grown
 
     def save(self, folder: Path) -> None:

@@ -12,12 +12,14 @@ from torch import nn
 
 from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.registry import Registry, load_weights
-from paramreg.training import building, checkpoints, events, folder, hooks
+from paramreg.training import building, checkpoints, datasets, events, folder, hooks
 from paramreg.training.distributed import ranks
 from paramreg.training.hooks import evaluating, measure
 from paramreg.training.loading import OrderedBatches
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
+from paramreg.training.settings import Files
+from paramreg.training.streams import size_of
 from paramreg.training.task import Dataset, Task
 
 
@@ -32,13 +34,19 @@ class TrainedModel:
     _device: torch.device
 
     def evaluate(self, path: str | Path | None = None) -> dict[str, float]:
-        """The task's metrics on a file, or else on the run's own test data."""
+        """The task's metrics on a file, or else on the run's test or validation data."""
         recipe = self._stage.recipe
-        path = path or recipe.data.test
-        data = self._open(path, "test") if path else hooks.open_data(self.task, recipe.data)[1]
-        if data is None or not len(data):
+        files = Path(path) if path else recipe.data.test
+        if files is None and recipe.data.train is not None:
+            files = recipe.data.validation
+        if files is not None:
+            data: Dataset | None = self._open(files, "test")
+        else:
+            splits = datasets.open_data(self.task, recipe.data)
+            data = splits.validation if splits.test is None else splits.test
+        if data is None or datasets.is_empty(data):
             raise DataError(
-                f"{path} holds no samples." if path else "The run has no test data. Name a file."
+                f"{files} holds no samples." if files else "The run has no test data. Name a file."
             )
         return measure(self.model, self._batches(data), recipe.precision)
 
@@ -50,10 +58,12 @@ class TrainedModel:
     def encode(self, path: str | Path) -> tuple[int, Iterator[np.ndarray]]:
         """The number of samples in a file, and their float32 embeddings, a batch at a time."""
         data = self._open(path, "predict")
-        return len(data), self._apply(self.task.encode, hooks.checked_embeddings, data)
+        return size_of(data), self._apply(self.task.encode, hooks.checked_embeddings, data)
 
-    def _open(self, path: str | Path, split: str) -> Dataset:
-        data = hooks.open_split(self.task, Path(path), split)
+    def _open(self, path: str | Files, split: str) -> Dataset:
+        data = datasets.open_split(
+            self.task, path if isinstance(path, tuple) else Path(path), split
+        )
         if data is None:
             raise DataError(f"{type(self.task).__name__} found no {split} data in {path}.")
         return data
@@ -62,18 +72,23 @@ class TrainedModel:
         return self._stage.batches(self.task, data, self._device, shared=False)
 
     def _apply(self, hook: Callable, check: Callable, data: Dataset) -> Iterator[Any]:
-        precision, batches = self._stage.recipe.precision, self._batches(data)
-        for batch, left in zip(batches, range(len(data), 0, -batches.batch_size), strict=True):
+        precision = self._stage.recipe.precision
+        for batch, samples in self._batches(data).counted():
             with evaluating(self.model), hooks.autocast(precision, self._device):
                 result = hook(self.model, batch)
-            yield check(result, self.task, min(left, batches.batch_size))
+            yield check(result, self.task, samples)
 
 
 def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], None]) -> TrainedModel:
     """Rebuild a finished run's model, or else that of a checkpoint."""
     stages = stages_of(recipe)
     if (run / folder.RESULT).exists() and (run / folder.WEIGHTS).exists():
-        source, stage, step = run, stages[-1], folder.read_result(run)["steps"]
+        result = folder.read_result(run)
+        ended_in = result.get("ended_in_stage")
+        stage = next((each for each in stages if each.index + 1 == ended_in), stages[-1])
+        source, step = run, result["steps"]
+        if recipe.train.final_weights == "best":
+            step = result.get("best_step", step)
     else:
         source = _checkpoint_in(run, report)
         progress = checkpoints.read_progress(source)
@@ -85,7 +100,7 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
     train_data, missing = None, None
     if type(task).restore is Task.restore:  # then it may have to learn from the data again
         try:
-            train_data = hooks.open_data(task, attrs.evolve(recipe.data, test=None))[0]
+            train_data = datasets.open_training(task, recipe.data)[0]
         except (DataError, OSError) as error:
             missing = error
     with _blaming(missing, task):

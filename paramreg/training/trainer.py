@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,15 @@ from torch import nn
 from paramreg.errors import ConfigError
 from paramreg.schedules import Real, is_open_ended
 from paramreg.training import building, checkpoints, events, folder
+from paramreg.training.datasets import open_data
 from paramreg.training.distributed import ranks
-from paramreg.training.hooks import open_data
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe, stages_of
+from paramreg.training.reporting import Reporter
 from paramreg.training.run import Run
 from paramreg.training.settings import HARMLESS_CHANGES
 from paramreg.training.stopping import sharing_errors
+from paramreg.training.streams import size_of
 from paramreg.training.trained import TrainedModel, load_trained
 
 
@@ -30,6 +33,14 @@ class StagePlan:
     name: str | None
     steps: int
     rows: list[dict[str, Any]]
+
+
+def _check_trackers(trainer: object, field: Any, trackers: tuple[Any, ...]) -> None:
+    for tracker in trackers:
+        if isinstance(tracker, type) or not callable(tracker):
+            raise ConfigError(
+                f"trackers takes objects to call with each event, got {tracker!r}.", key=field.name
+            )
 
 
 @attrs.define(eq=False)
@@ -46,39 +57,46 @@ class Trainer(Recipe):
         stages: Parts of the run, each with its own length, policies and task settings.
         warm_start: Where initial values come from, in order.
         seed: Decides initial values, the order of the data, dropout and capacity masks.
+        trackers: Each is called on rank 0 with the events, to record them elsewhere.
         out: The run folder. Without one, nothing is written.
-        on_event: Called on rank 0 with each of ``paramreg.training.events``.
+        on_event: Called on rank 0 with each of ``paramreg.training.events``. It may raise
+            ``StopTraining``.
 
     Attributes:
         model: The trained model, once ``fit`` has returned.
     """
 
+    trackers: tuple[events.Tracker, ...] = attrs.field(
+        default=(), converter=tuple, validator=_check_trackers, kw_only=True
+    )
     out: Path | None = attrs.field(
         default=None, converter=attrs.converters.optional(Path), kw_only=True
     )
     on_event: Callable[[events.Event], None] | None = attrs.field(default=None, kw_only=True)
     model: nn.Module | None = attrs.field(default=None, init=False, repr=False)
 
-    def fit(self, resume: bool = False) -> dict[str, Any]:
-        """Train, and return ``steps``, ``train_loss`` and the last evaluation's metrics.
+    def fit(self, resume: bool = False, *, allow_changed_data: bool = False) -> dict[str, Any]:
+        """Train, and return ``steps``, ``train_loss`` and the metrics of the final weights.
 
         With ``resume``, go on from the newest sound checkpoint in ``out``, if there is one.
-        Without it, a folder that holds a run is refused. SIGINT and SIGTERM save a checkpoint
-        and raise ``Interrupted``.
+        That is refused if the data's content has changed, unless ``allow_changed_data`` is set.
+        Without ``resume``, a folder that holds a run is refused. SIGINT and SIGTERM save a
+        checkpoint and raise ``Interrupted``.
         """
         if resume and self.out is None:
             raise ConfigError("There is nothing to resume from: give the Trainer an out folder.")
         device = ranks.choose_device(self.train.device)
         with sharing_errors(self.train.timeout), contextlib.ExitStack() as stack:
             ranks.join(device, self.train.timeout)
+            report = stack.enter_context(Reporter(self.on_event, self.trackers))
             checkpoint = None
             if self.out is not None and ranks.rank() == 0:
                 stack.enter_context(folder.lock(self.out))
-                checkpoint = self._starting_point(self.out, resume)
+                checkpoint = self._starting_point(self.out, resume, report)
             name = ranks.from_first(checkpoint and checkpoint.name)
             if self.out is not None and name is not None:
                 checkpoint = self.out / folder.CHECKPOINTS / name
-            run = Run(self, self.out, device, self._report, checkpoint)
+            run = Run(self, self.out, device, report, checkpoint, allow_changed_data)
             result = run.complete()
         self.model = run.learner.model
         return result
@@ -90,8 +108,9 @@ class Trainer(Recipe):
             if stage.task_settings != settings:
                 task, settings = stage.task(task), stage.task_settings
                 seed_all("open", self.seed)
-                train_data, _ = open_data(task, self.data)
-            steps = stage.steps(len(train_data))
+                train_data = open_data(task, self.data).train
+                samples = functools.cache(functools.partial(size_of, train_data))
+            steps = stage.steps(samples)
             rows = building.dry_run(stage, task, train_data, steps)
             plans.append(
                 StagePlan(stage=stage.index + 1, name=stage.own.name, steps=steps, rows=rows)
@@ -103,7 +122,7 @@ class Trainer(Recipe):
 
         An unfinished run gives its newest sound checkpoint.
         """
-        return load_trained(self, Path(run), self._report)
+        return load_trained(self, Path(run), Reporter(self.on_event))
 
     def harmless_changes(self) -> frozenset[str]:
         """The config keys that may differ on resume. The length may, if no schedule spans it."""
@@ -117,11 +136,7 @@ class Trainer(Recipe):
             holder.map_reals(note)
         return HARMLESS_CHANGES | (set() if any(spanning) else {"train.steps", "train.epochs"})
 
-    def _report(self, event: events.Event) -> None:
-        if self.on_event is not None and ranks.rank() == 0:
-            self.on_event(event)
-
-    def _starting_point(self, out: Path, resume: bool) -> Path | None:
+    def _starting_point(self, out: Path, resume: bool, report: Reporter) -> Path | None:
         folder.refuse_strangers(out)
         if not resume:
             if folder.holds_run(out):
@@ -133,12 +148,12 @@ class Trainer(Recipe):
         for path, problem in damaged.items():
             aside = checkpoints.set_aside(path)
             text = f"{path} is damaged: {problem}. It was renamed to {aside.name}."
-            self._report(events.Notice(text=text, warning=True))
+            report(events.Notice(text=text, warning=True))
         if checkpoint is None and (out / folder.RESULT).exists():
             raise ConfigError(
                 f"{out} holds a finished run but no checkpoint, so resuming would overwrite it. "
                 "Choose another folder."
             )
         start = f"Resuming from {checkpoint}." if checkpoint else None
-        self._report(events.Notice(text=start or "No checkpoint yet: starting from the beginning."))
+        report(events.Notice(text=start or "No checkpoint yet: starting from the beginning."))
         return checkpoint

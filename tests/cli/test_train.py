@@ -161,11 +161,40 @@ def test_resume_allows_harmless_changes_and_other_spellings(project):
 
 def test_resume_follows_data_that_has_moved_but_not_other_data(project):
     paramreg("train", "line.yaml", "--out", "run")
-    Path("y.txt").write_text(Path("x.txt").read_text())
-    resume = ["train", "run", "data.train=y.txt", "data.test=y.txt", "--resume"]
-    assert "data.train: was" in refusal(*resume)
-    Path("x.txt").unlink()
-    assert paramreg(*resume).status == 0
+    before, rows = snapshot("run"), Path("x.txt").read_text()
+    Path("other.txt").write_text(rows.replace("0.", "2."))
+    assert "data.test: was" in refusal("train", "run", "data.test=other.txt", "--resume")
+    assert "content of" in refusal("train", "run", "data.train=other.txt", "--resume")
+    assert snapshot("run") == before
+    for copy in ("y.txt", "z.txt"):
+        Path(copy).write_text(rows)
+        resume = ["train", "run", f"data.train={copy}", f"data.test={copy}", "--resume"]
+        assert paramreg(*resume).status == 0
+        Path(copy).unlink()
+
+
+@pytest.mark.parametrize("more_rows", ["", "0.25\n"])
+def test_resume_notices_replaced_rows_and_goes_on_only_when_told(project, more_rows):
+    paramreg("train", "line.yaml", "optimizer.lr=0.1", "--out", "run")
+    Path("x.txt").write_text(Path("x.txt").read_text().replace("0.1", "0.2") + more_rows)
+    resume = ["train", "run", "train.steps=45", "--resume"]
+    message = refusal(*resume)
+    assert "data.train: Cannot resume, since the content of" in message
+    assert "--allow-changed-data" in message
+    assert paramreg(*resume, "--allow-changed-data").status == 0
+    assert paramreg("train", "run", "train.steps=50", "--resume").status == 0
+    assert steps_of("run") == list(range(1, 51))
+
+
+def test_a_run_started_from_python_is_like_any_other(project):
+    result = load_experiment("line.yaml", ["task.width=5"]).trainer(out="python").fit()
+    paramreg("train", "line.yaml", "task.width=5", "--out", "command")
+    assert Path("python/config.yaml").read_text() == Path("command/config.yaml").read_text()
+    assert json.loads(paramreg("eval", "python").out) == {"loss": result["loss"]}
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("my notes")
+    load_experiment("line.yaml", ["train.steps=1"]).trainer(out="mine").fit()
+    assert Path("mine/config.yaml").read_text() == "my notes"
 
 
 @pytest.mark.filterwarnings("default")

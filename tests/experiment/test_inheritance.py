@@ -85,3 +85,14 @@ def test_bad_bases_are_refused(refusal, base, tmp_path):
     with pytest.raises(ConfigError, match=r"base\.yaml, line 1: base: .*cycle.*run.*base.*run"):
         refusal("base: shared/base.yaml")
         load_experiment(tmp_path / "run.yaml")
+
+
+def test_float32_is_a_cast_only_where_someone_wrote_it(load):
+    def casts(text):
+        experiment = load(text)
+        again = load(to_yaml(experiment.resolved))
+        assert again.sections["precision"] == experiment.sections["precision"]
+        return again.sections["precision"].casts_to_float32
+
+    assert casts("precision: {params: float32}") and not casts("")
+    assert not casts("# Written by paramreg (format 1): a run's\nprecision: {params: float32}")

@@ -94,4 +94,4 @@ def test_harmless_changes():
 def test_options(name):
     usage = make_parsers()[1][name].format_usage()
     synopsis = re.search(rf"^paramreg {name} .*", COMMANDS, re.MULTILINE)[0]
-    assert set(re.findall(r"--\w+", synopsis)) == set(re.findall(r"--\w+", usage))
+    assert set(re.findall(r"--[\w-]+", synopsis)) == set(re.findall(r"--[\w-]+", usage))

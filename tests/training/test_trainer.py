@@ -312,10 +312,6 @@ class Unreadable(Toy):
         (lambda: toy_trainer(train={"device": "cuda:99"}).fit(), "train.device"),
         (lambda: toy_trainer().fit(resume=True), "nothing to resume"),
         (
-            lambda: toy_trainer(Toy(sparse=True), train={"strategy": "fsdp"}).fit(),
-            r"cannot shard 'table.weight', 'rare.weight', 'unused.weight' \(sparse",
-        ),
-        (
             lambda: toy_trainer(
                 precision=Precision(params="float16", keep_float32=pr.Selector(tags="nrom"))
             ).fit(),

@@ -1,0 +1,97 @@
+"""How a training pass is executed: ``train.compile`` and ``train.recompute``."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from paramreg.errors import ConfigError
+from paramreg.training.distributed.units import find_units
+
+
+def compiled(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a task's ``loss``. That covers all it calls, and leaves the model as it is."""
+    fast = torch.compile(loss)
+
+    def call(model: nn.Module, batch: Any) -> Any:
+        try:
+            return fast(model, batch)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise _cannot_compile(error) from error
+        except torch._inductor.exc.InductorError as error:
+            raise _cannot_compile(error) from error
+
+    return call
+
+
+def _cannot_compile(error: Exception) -> ConfigError:
+    cause = str(error).strip().partition("\n\n")[0]
+    return ConfigError(
+        f"torch.compile failed: {cause} On a CPU it needs a C++ compiler. To train without it, "
+        "set train.compile to false.",
+        key="train.compile",
+    )
+
+
+@contextlib.contextmanager
+def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
+    """Within this, the named units keep only their inputs, and run again during backward."""
+    units = find_units(model, patterns, "train.recompute") if patterns else {}
+    with contextlib.ExitStack() as stack:
+        for name, unit in units.items():
+            if type(unit).forward is nn.Module.forward:
+                raise ConfigError(
+                    f"{name!r} has no forward pass of its own to run again. Name the modules "
+                    "within it.",
+                    key="train.recompute",
+                )
+            stack.callback(_restore_forward, unit, vars(unit).get("forward"))
+            unit.forward = _recomputed(unit)
+        yield
+
+
+def _restore_forward(unit: nn.Module, own: Any) -> None:
+    del unit.forward
+    if own is not None:
+        unit.forward = own
+
+
+def _recomputed(unit: nn.Module) -> Callable[..., Any]:
+    forward = unit.forward
+    options: dict[str, Any] = {"use_reentrant": False}
+    # A compiled graph leaves out the second update of a buffer by itself.
+    eager = options | {"context_fn": lambda: (contextlib.nullcontext(), _KeepBuffers(unit))}
+
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        chosen = options if torch.compiler.is_compiling() else eager
+        return checkpoint(functools.partial(forward, **kwargs), *args, **chosen)
+
+    return run
+
+
+class _KeepBuffers:
+    """Undoes what a second run does to buffers, such as a batch norm's running statistics."""
+
+    def __init__(self, unit: nn.Module) -> None:
+        self._unit = unit
+        self._kept: list[tuple[nn.Module, str, Tensor]] = []
+
+    def __enter__(self) -> None:
+        self._kept = [
+            (module, name, buffer)
+            for module in self._unit.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        for module, name, buffer in self._kept:
+            module._buffers[name] = buffer.clone()
+
+    def __exit__(self, *error: object) -> None:
+        for module, name, buffer in self._kept:
+            module._buffers[name] = buffer
