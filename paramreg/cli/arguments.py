@@ -78,6 +78,17 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     train.add_argument(
         "--nproc", type=_count, default=1, metavar="N", help="train in N processes (default: 1)"
     )
+    train.add_argument(
+        "--allow-changed-data", action="store_true", help="resume though the data has changed"
+    )
+
+    sweep = command("sweep", "sweep:sweep", "search for the settings that score best")
+    _add_config(sweep, "a value, or log(low,high), uniform(low,high), int(low,high), choice(a,b)")
+    sweep.add_argument(
+        "--trials", type=_count, default=20, metavar="N", help="how many in all (default: 20)"
+    )
+    _add_path(sweep, "--out", "FOLDER", "where the study and its trials go", required=True)
+    sweep.add_argument("--resume", action="store_true", help="go on with the sweep in FOLDER")
 
     explain = command("explain", "explain:explain", "show each parameter's rule, without training")
     _add_config(explain)
@@ -117,9 +128,17 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     _add_path(export, "--out", "FOLDER", "a new or empty folder", required=True)
     export.add_argument("--merge", action="store_true", help="fold an adapter into the model")
 
-    report = command("report", "report:report", "compare runs on one HTML page")
-    _add_path(report, "runs", "RUN", "run folders, finished or not", nargs="+")
-    _add_path(report, "--out", "FILE", "where to write (default: report.html in the first RUN)")
+    report = command("report", "report:report", "compare runs on one HTML page, or in a table")
+    _add_path(report, "runs", "RUN", "run folders, finished or not, or a sweep's folder", nargs="+")
+    _add_path(
+        report, "--out", "FILE", "a page, .csv or .json (default: report.html in the first RUN)"
+    )
+    report.add_argument(
+        "--against",
+        choices=["steps", "time", "samples"],
+        default="steps",
+        help="what the charts are drawn against (default: steps)",
+    )
 
     configs = command("configs", "shipped:configs", "list the shipped configs, or copy one")
     configs.add_argument("name", nargs="?", metavar="NAME", help="the config to print or copy")
@@ -127,12 +146,12 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     return parser, dict(commands.choices)
 
 
-def _add_config(parser: argparse.ArgumentParser) -> None:
+def _add_config(parser: argparse.ArgumentParser, overrides: str = "settings to change") -> None:
     parser.add_argument(
         "config", metavar="CONFIG", help="a YAML file, a shipped config's name, or a run folder"
     )
     parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="key.path=value", help="settings to change"
+        "overrides", nargs="*", default=[], metavar="key.path=value", help=overrides
     )
 
 

@@ -1,3 +1,4 @@
+import csv
 import html.parser
 import json
 import sys
@@ -103,3 +104,34 @@ def test_a_missing_run_or_extra_is_named(project, monkeypatch):
     assert "write runs/*" in refusal("report", "runs")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert 'pip install ".[report]"' in refusal("report", "gone")
+
+
+def test_the_best_value_norms_and_other_axes(project):
+    settings = ["data.validation=x.txt", "train.keep_best=loss", "train.best_is=highest"]
+    paramreg("train", "line.yaml", *settings, "--out", "a")
+    best = json.loads(Path("a/result.json").read_text())["best_value"]
+    assert paramreg("report", "a", "--against", "samples").status == 0
+    page = Page("a/report.html")
+    assert f"{best:.4g} at step 20" in page.texts["td"]
+    assert {"validation loss", "norm of the gradients under sgd"} <= set(page.texts["figcaption"])
+    assert {"Norm of the weights", "Norm of the gradients"} <= set(page.texts["h2"])
+    assert "samples" in page.texts["text"] and "step" not in page.texts["text"]
+    write_log("old", [{"step": 1, "loss": 1.0}])
+    assert "old has not recorded seconds" in refusal("report", "old", "--against", "time")
+
+
+def test_the_comparison_as_csv_and_json(project, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    paramreg("train", "line.yaml", "--out", "a")
+    paramreg("train", "line.yaml", "train.steps=3", "task.label==1+1", "--out", "b")
+    write_log("old", [{"step": 1, "eval": {"auc": 0.5}}])
+    for out in ("runs.csv", "runs.JSON"):
+        assert paramreg("report", "a", "b", "old", "--out", out).status == 0
+    loss = json.loads(Path("b/result.json").read_text())["loss"]
+    a, b, old = csv.DictReader(Path("runs.csv").read_text().splitlines())
+    assert (a["train.steps"], b["samples"], b["ranks"], float(b["loss"])) == ("40", "21", "1", loss)
+    assert (b["task.label"], old["auc"], old["loss"]) == ("'=1+1", "0.5", "")
+    _, b, old = json.loads(Path("runs.JSON").read_text())["runs"]
+    assert b["settings"] == {"train.steps": 3, "task.label": "=1+1"}
+    assert (b["best_value"], b["best_step"], b["metrics"]["loss"]) == (loss, 3, loss)
+    assert b["seconds"] > 0 and old["seconds"] is None and not old["finished"]

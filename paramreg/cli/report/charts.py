@@ -45,8 +45,13 @@ def line_style(index: int) -> tuple[str, str]:
     return _COLOURS[place], _DASHES[lap % len(_DASHES)]
 
 
-def line_chart(lines: Mapping[int, Series], stage_ends: Mapping[int, Sequence[int]]) -> str:
-    """One quantity against the step. Both arguments are keyed by the position of a run."""
+def line_chart(
+    lines: Mapping[int, Series],
+    stage_ends: Mapping[int, Sequence[float]],
+    axis: str,
+    stars: Mapping[int, tuple[float, float]],
+) -> str:
+    """One quantity against ``axis``, with some points starred. Keys are the positions of runs."""
     with _styled():
         figure = Figure(figsize=(4.6, 2.6))
         axes = figure.subplots()
@@ -59,37 +64,38 @@ def line_chart(lines: Mapping[int, Series], stage_ends: Mapping[int, Sequence[in
                 axes.fill_between(steps, low, high, color=colour, alpha=0.18, lw=0)
             for end in stage_ends[index]:
                 axes.axvline(end, color=colour, lw=0.7, ls=":", alpha=0.7)
+            if index in stars:
+                axes.plot(*stars[index], "*", color=colour, markersize=11, mec="white", mew=0.6)
         if _spans_decades(np.concatenate([series.values for series in lines.values()])):
             axes.set_yscale("log")
             axes.yaxis.set_minor_formatter(NullFormatter())
         axes.yaxis.set_major_formatter(_NUMBERS)
         axes.set_xlim(left=0)
         axes.grid(axis="y")
-        _label_steps(axes)
+        _label_axis(axes, axis)
         return _svg(figure)
 
 
-def ratio_chart(ratios: Mapping[str, Series]) -> str | None:
-    """A heat map with a row for each parameter, or None if nothing moved."""
-    names, steps, table = _ratio_table(ratios)
+def heat_map(rows: Mapping[str, Series], axis: str, scale: tuple[float, float]) -> str | None:
+    """A row for each parameter, coloured on a logarithmic ``scale``. None if all are 0."""
+    names, steps, table = _table(rows)
     if not np.isfinite(table).any():
         return None
     with _styled():
         figure = Figure(figsize=(11, 1.3 + 0.17 * len(names)))
         axes = figure.subplots()
-        # One scale for every run, so that equal colours are equal ratios.
         mesh = axes.pcolormesh(
             np.concatenate([[0], steps]),
             np.arange(len(names) + 1) - 0.5,
             table,
-            norm=LogNorm(1e-6, 1),
+            norm=LogNorm(*scale),
             cmap="viridis",
             rasterized=True,
         )
         axes.set_yticks(range(len(names)), [printable(n[-_LONGEST_LABEL:]) for n in names], size=8)
         axes.tick_params(axis="y", length=0)
         axes.invert_yaxis()
-        _label_steps(axes)
+        _label_axis(axes, axis)
         figure.colorbar(
             mesh,
             location="top",
@@ -122,14 +128,14 @@ def _spans_decades(values: np.ndarray) -> bool:
     return bool(len(values) and values.min() > 0 and values.max() > 30 * np.median(values))
 
 
-def _ratio_table(ratios: Mapping[str, Series]) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Row names, steps and ratios. In a large model, a row is the median over repeated layers."""
-    steps = np.unique([step for series in ratios.values() for step in series.steps])
+def _table(by_name: Mapping[str, Series]) -> tuple[list[str], np.ndarray, np.ndarray]:
+    """Row names, steps and values. In a large model, a row is the median over repeated layers."""
+    steps = np.unique([step for series in by_name.values() for step in series.steps])
     rows: dict[str, list[np.ndarray]] = {}
-    for name, series in ratios.items():
+    for name, series in by_name.items():
         row = np.full(len(steps), np.nan)
         row[np.searchsorted(steps, series.steps)] = series.values
-        label = re.sub("[0-9]+", "*", name) if len(ratios) > _MOST_ROWS else name
+        label = re.sub("[0-9]+", "*", name) if len(by_name) > _MOST_ROWS else name
         rows.setdefault(label, []).append(np.where(row > 0, row, np.nan))
     names = list(rows)
     if len(names) > _MOST_ROWS:
@@ -139,9 +145,9 @@ def _ratio_table(ratios: Mapping[str, Series]) -> tuple[list[str], np.ndarray, n
         return list(rows), steps, np.array([np.nanmedian(row, axis=0) for row in rows.values()])
 
 
-def _label_steps(axes: Any) -> None:
-    axes.set_xlabel("step")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+def _label_axis(axes: Any, axis: str) -> None:
+    axes.set_xlabel(axis)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=axis != "seconds", steps=[1, 2, 5, 10]))
     axes.xaxis.set_major_formatter(_NUMBERS)
 
 

@@ -5,26 +5,38 @@ import collections
 import json
 import math
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
+import numpy as np
 
 from paramreg.data.decoding import read_lines, read_text
 from paramreg.errors import DataError
 from paramreg.experiment.reader import read_yaml
-from paramreg.experiment.runs import CONFIG
+from paramreg.experiment.sweeps import STUDY, TRIAL_FOLDERS
 from paramreg.optim.explain import render
 from paramreg.training import folder
+from paramreg.training.directions import direction_of
+from paramreg.training.folder import CONFIG
 
-_GROUPS = ("eval", "hyper", "update_ratio")
-_NUMBERS = ("loss", "lr", "grad_norm", "loss_scale", "active_share")
+_GROUPS = (
+    *("eval", "extras", "hyper", "update_ratio"),
+    *("weight_norms", "grad_norms", "rule_weight_norms", "rule_grad_norms"),
+)
+_NUMBERS = ("loss", "lr", "grad_norm", "loss_scale", "active_share", "samples")
+_NOT_METRICS = ("steps", "ended_in_stage", "format", "best_step", "best_value")
 
 
 @attrs.define
 class Series:
     steps: array.array = attrs.Factory(lambda: array.array("d"))
     values: array.array = attrs.Factory(lambda: array.array("d"))
+
+    def add(self, step: int, value: float | None) -> None:
+        self.values.append(math.nan if value is None else float(value))
+        self.steps.append(step)
 
 
 @attrs.define
@@ -37,6 +49,7 @@ class Run:
     registry: str | None = None
     steps: int = 0
     skipped: int = 0
+    ranks: int | None = None
     stage_ends: dict[int, int] = attrs.Factory(dict)
     series: dict[str, dict[str, Series]] = attrs.Factory(
         lambda: {group: collections.defaultdict(Series) for group in ("", *_GROUPS)}
@@ -45,7 +58,46 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         """The final metrics, or the latest of a run that is unfinished."""
         latest = {name: series.values[-1] for name, series in self.series["eval"].items()}
-        return {k: v for k, v in (self.result or latest).items() if k not in ("steps", "format")}
+        return {k: v for k, v in (self.result or latest).items() if k not in _NOT_METRICS}
+
+    def setting(self, section: str, key: str) -> Any:
+        values = (self.config or {}).get(section)
+        return values.get(key) if isinstance(values, dict) else None
+
+    def best(self) -> tuple[str, float, int] | None:
+        """The metric of ``train.keep_best``, or else the loss, with its best value and step."""
+        metric = str(self.setting("train", "keep_best") or "loss")
+        series = self.series["eval"].get(metric, Series())
+        values = {int(s): v for s, v in zip(series.steps, series.values, strict=True)}
+        values = {step: value for step, value in values.items() if math.isfinite(value)}
+        if not values:
+            return None
+        choose = min if direction_of(metric, self.setting("train", "best_is")) == "lowest" else max
+        kept = (self.result or {}).get("best_step")
+        step = (
+            kept
+            if isinstance(kept, int) and kept in values
+            else choose(values, key=values.__getitem__)
+        )
+        return metric, values[step], step
+
+    def total(self, name: str) -> float | None:
+        """The "seconds" or "samples" of the whole run, if it recorded them."""
+        series = self.series[""].get(name)
+        is_whole = series is not None and series.steps[0] == 1 and math.isfinite(series.values[-1])
+        return series.values[-1] if series and is_whole else None
+
+    def positions(self, steps: Sequence[float], axis: str) -> np.ndarray:
+        """Where steps lie on an axis: "step", "seconds" or "samples"."""
+        if axis == "step" or not len(steps):
+            return np.asarray(steps)
+        known = self.series[""].get(axis)
+        if known is None or known.steps[0] > 1:
+            raise DataError(
+                f"{self.name} has not recorded {axis} from its start, as older runs did not. "
+                "Leave out that run, or --against."
+            )
+        return np.interp(steps, known.steps, known.values)
 
     def add(self, line: dict[str, Any]) -> None:
         self.steps = self.stage_ends[line.get("stage", 1)] = int(line["step"])
@@ -54,15 +106,25 @@ class Run:
         groups[""] = {name: line[name] for name in _NUMBERS if name in line}
         for group, numbers in groups.items():
             for name, value in numbers.items():
-                self.series[group][name].values.append(math.nan if value is None else float(value))
-                self.series[group][name].steps.append(self.steps)
+                self.series[group][name].add(self.steps, value)
+
+    def add_time(self, line: dict[str, Any]) -> None:
+        self.series[""]["seconds"].add(int(line["step"]), line["seconds"])
+        self.ranks = int(line["ranks"])
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
     """Each run is named by its path from the folder that holds them all."""
+    paths = [run for path in paths for run in _runs_in(path)]
     full = {Path(os.path.abspath(path)): path for path in paths}
     common = os.path.commonpath([path.parent for path in full])
     return [_read_run(given, str(path.relative_to(common))) for path, given in full.items()]
+
+
+def _runs_in(path: Path) -> list[Path]:
+    """The trials that have begun, if ``path`` is a sweep's folder. Otherwise it is itself a run."""
+    logs = sorted(path.glob(f"{TRIAL_FOLDERS}/{folder.METRICS}")) if (path / STUDY).exists() else []
+    return [log.parent for log in logs] or [path]
 
 
 def _read_run(path: Path, name: str) -> Run:
@@ -72,7 +134,9 @@ def _read_run(path: Path, name: str) -> Run:
             remedy = f"For the runs in it, write {path / '*'}"
         raise DataError(f"{path} has no {folder.METRICS}. {remedy}")
     run = Run(name)
-    _read_log(path / folder.METRICS, run)
+    _read_log(path / folder.METRICS, run.add)
+    if (path / folder.CLOCK).exists():
+        _read_log(path / folder.CLOCK, run.add_time)
     if (path / CONFIG).exists():
         run.config = read_yaml(path / CONFIG).untyped()
     run.result = _read_json(path / folder.RESULT, dict)
@@ -83,7 +147,7 @@ def _read_run(path: Path, name: str) -> Run:
 _DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
-def _read_log(path: Path, run: Run) -> None:
+def _read_log(path: Path, add: Callable[[Any], None]) -> None:
     # A run that is going on, or was killed, may have written half of its last line.
     damaged = None
     for number, text in enumerate(read_lines(path), 1):
@@ -92,7 +156,7 @@ def _read_log(path: Path, run: Run) -> None:
         if damaged is not None:
             raise DataError(f"{path}, line {damaged}: not the record of a step. Delete that line.")
         try:
-            run.add(json.loads(text))
+            add(json.loads(text))
         except _DAMAGE:
             damaged = number
 

@@ -1,11 +1,15 @@
 """The report's HTML. Everything that comes from a run folder goes through ``_text``."""
 
+import array
 import html
+import math
 from collections.abc import Iterable, Sequence
 
-from paramreg.cli.report.charts import line_chart, line_style, ratio_chart
-from paramreg.cli.report.history import Run
-from paramreg.cli.terminal import format_number, printable
+import attrs
+
+from paramreg.cli.report.charts import heat_map, line_chart, line_style
+from paramreg.cli.report.history import Run, Series
+from paramreg.cli.terminal import format_duration, format_number, printable
 from paramreg.experiment.plain import differences, show, to_yaml
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
@@ -40,12 +44,21 @@ _TITLES = {
 }
 
 
-def make_page(runs: Sequence[Run]) -> str:
-    losses = [_chart(runs, "", "loss", "training loss"), *_group(runs, "eval", "test ")]
-    internals = [_chart(runs, "", name, title) for name, title in _TITLES.items()]
-    schedules = _group(runs, "hyper", "")
+def make_page(runs: Sequence[Run], axis: str) -> str:
+    """The whole page. ``axis`` is what the charts are drawn against."""
+    draw = _Charts(runs, axis)
+    splits = {"validation" if run.setting("data", "validation") else "test" for run in runs}
+    losses = [
+        draw.line("", "loss", "training loss"),
+        *draw.lines("eval", f"{' or '.join(sorted(splits))} "),
+        *draw.lines("extras", "training "),
+    ]
+    internals = [draw.line("", name, title) for name, title in _TITLES.items()]
+    internals += draw.lines("rule_weight_norms", "norm of the weights under ")
+    internals += draw.lines("rule_grad_norms", "norm of the gradients under ")
+    schedules = draw.lines("hyper", "")
     if not all(run.series["hyper"] for run in runs):
-        schedules.append(_chart(runs, "", "lr", "learning rate of the largest rule"))
+        schedules.append(draw.line("", "lr", "learning rate of the largest rule"))
     sections = [
         _section("Results", _results(runs)),
         _section("Settings that differ", _differences(runs)),
@@ -53,15 +66,21 @@ def make_page(runs: Sequence[Run]) -> str:
             "Loss and metrics",
             _grid(losses),
             "In a long run, a line is the mean of nearby steps and the band their range. "
-            "A dotted vertical line ends a stage.",
+            "A dotted vertical line ends a stage, and a star marks the best value.",
         ),
         _section("Scheduled hyperparameters", _grid(schedules)),
         _section("Optimizer", _grid(internals)),
         _section(
             "Update-to-weight ratio",
-            _each_run(runs, [ratio_chart(run.series["update_ratio"]) for run in runs]),
+            draw.heat_maps("update_ratio", (1e-6, 1)),
             "The norm of one step's change to a parameter, over the norm of the parameter. "
             "White: it did not move.",
+        ),
+        _section("Norm of the weights", draw.heat_maps("weight_norms"), "White: it is 0."),
+        _section(
+            "Norm of the gradients",
+            draw.heat_maps("grad_norms"),
+            "Before clipping. White: there was none, or it was 0.",
         ),
         _section(
             "Registry",
@@ -111,14 +130,24 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _results(runs: Sequence[Run]) -> str:
-    names = list(dict.fromkeys(name for run in runs for name in run.metrics()))
     rows = []
-    for index, run in enumerate(runs):
+    for run in runs:
         steps = f"{run.steps:,}" + (f", {run.skipped:,} skipped" if run.skipped else "")
-        steps += " (unfinished)" if run.result is None else ""
-        numbers = [_text(format_number(run.metrics().get(name, ""))) for name in names]
-        rows.append([_label(index, run), steps, *numbers])
-    return f'<div class="card">{_table(["run", "steps", *map(_text, names)], rows)}</div>'
+        row = {"steps": steps + (" (unfinished)" if run.result is None else "")}
+        if best := run.best():
+            row[f"best {best[0]}"] = f"{format_number(best[1])} at step {best[2]:,}"
+        row |= {name: format_number(value) for name, value in run.metrics().items()}
+        if (seconds := run.total("seconds")) is not None:
+            row |= {"time": format_duration(seconds), "ranks": str(run.ranks)}
+        if (samples := run.total("samples")) is not None:
+            row["samples"] = f"{samples:,.0f}"
+        rows.append(row)
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    cells = [
+        [_label(index, run), *(_text(row.get(name, "")) for name in names)]
+        for index, (run, row) in enumerate(zip(runs, rows, strict=True))
+    ]
+    return f'<div class="card">{_table(["run", *map(_text, names)], cells)}</div>'
 
 
 def _differences(runs: Sequence[Run]) -> str:
@@ -135,17 +164,44 @@ def _differences(runs: Sequence[Run]) -> str:
     )
 
 
-def _chart(runs: Sequence[Run], group: str, name: str, title: str) -> str:
-    lines = {i: run.series[group][name] for i, run in enumerate(runs) if name in run.series[group]}
-    if not lines:
-        return ""
-    svg = line_chart(lines, {i: list(runs[i].stage_ends.values())[:-1] for i in lines})
-    return f'<figure class="card"><figcaption>{_text(title)}</figcaption>{svg}</figure>\n'
+@attrs.frozen
+class _Charts:
+    """Draws the runs' series against one axis."""
 
+    runs: Sequence[Run]
+    axis: str
 
-def _group(runs: Sequence[Run], group: str, prefix: str) -> list[str]:
-    names = dict.fromkeys(name for run in runs for name in run.series[group])
-    return [_chart(runs, group, name, prefix + name) for name in names]
+    def line(self, group: str, name: str, title: str) -> str:
+        having = {index: run for index, run in enumerate(self.runs) if name in run.series[group]}
+        if not having:
+            return ""
+        lines, stage_ends, stars = {}, {}, {}
+        for index, run in having.items():
+            lines[index] = self._placed(run, run.series[group][name])
+            stage_ends[index] = list(run.positions([*run.stage_ends.values()][:-1], self.axis))
+            if group == "eval" and (best := run.best()) and best[0] == name:
+                stars[index] = run.positions([best[2]], self.axis)[0], best[1]
+        svg = line_chart(lines, stage_ends, self.axis, stars)
+        return f'<figure class="card"><figcaption>{_text(title)}</figcaption>{svg}</figure>\n'
+
+    def lines(self, group: str, prefix: str) -> list[str]:
+        names = dict.fromkeys(name for run in self.runs for name in run.series[group])
+        return [self.line(group, name, prefix + name) for name in names]
+
+    def heat_maps(self, group: str, scale: tuple[float, float] | None = None) -> str:
+        """One for each run, on one scale, so that equal colours are equal values."""
+        tables = [
+            {name: self._placed(run, series) for name, series in run.series[group].items()}
+            for run in self.runs
+        ]
+        every = (x for table in tables for series in table.values() for x in series.values)
+        powers = [math.log10(x) for x in every if 0 < x < math.inf] or [0]
+        highest = math.floor(max(powers)) + 1
+        scale = scale or (10.0 ** max(math.floor(min(powers)), highest - 8), 10.0**highest)
+        return _each_run(self.runs, [heat_map(table, self.axis, scale) for table in tables])
+
+    def _placed(self, run: Run, series: Series) -> Series:
+        return Series(array.array("d", run.positions(series.steps, self.axis)), series.values)
 
 
 def _grid(charts: list[str]) -> str:

@@ -1,0 +1,265 @@
+"""A sweep: an Optuna study, kept in a folder, whose trials are ordinary runs."""
+
+import contextlib
+import math
+import random
+import urllib.parse
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from paramreg.errors import CheckpointError, ConfigError, TrainingError, import_extra, suggest
+from paramreg.experiment import runs
+from paramreg.experiment.config import ConfigFile, Experiment
+from paramreg.experiment.plain import differences, show, to_yaml
+from paramreg.experiment.spaces import Range, parse_range
+from paramreg.training import Interrupted, StopTraining, events, folder
+from paramreg.training.directions import direction_of
+from paramreg.training.settings import HARMLESS_CHANGES
+
+STUDY = "study.db"
+BEST = "best.yaml"
+TRIAL_FOLDERS = "trial-[0-9]*"
+
+_RANDOM_TRIALS = 4  # before the sampler and the pruner go by earlier results
+_POINTS_TRIED = 30
+
+
+@attrs.frozen
+class Trial:
+    """One trial. ``state`` is "running", "complete", "pruned" or "failed"."""
+
+    folder: Path
+    settings: dict[str, Any]
+    state: str
+    score: float | None
+    steps: int | None
+    problem: str
+
+
+class Sweep:
+    """A config and the ranges to search. ``arguments`` are ranges and ordinary overrides."""
+
+    def __init__(self, config: Path, arguments: Sequence[str], out: Path) -> None:
+        self._optuna = import_extra("optuna", "sweep")
+        self._config, self.out = ConfigFile.read(config), out
+        self._arguments = [parse_range(argument) or argument for argument in arguments]
+        self.ranges = [argument for argument in self._arguments if isinstance(argument, Range)]
+        keys = [each.key for each in self.ranges]
+        if not keys:
+            raise ConfigError("A sweep needs a range, as in 'optimizer.lr=log(1e-4,1e-2)'.")
+        for key in keys:
+            if sum(argument.partition("=")[0].strip() == key for argument in arguments) > 1:
+                raise ConfigError(f"{key} is swept, and given again. Keep one.")
+        self.example = self._valid_example()
+        train = self.example.sections["train"]
+        self.metric = train.keep_best or "loss"
+        self.direction = direction_of(self.metric, train.best_is)
+        self._study: Any = None
+
+    @contextlib.contextmanager
+    def opened(self, resume: bool) -> Iterator[None]:
+        """Lock the folder and open its study. If no trial gets under way, none is left there."""
+        optuna, path = self._optuna, self.out / STUDY
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        with folder.lock(self.out):
+            self._check_folder(resume)
+            storage = self._open_storage(path)
+            try:
+                self._study = optuna.create_study(
+                    storage=storage,
+                    study_name="sweep",
+                    direction="minimize" if self.direction == "lowest" else "maximize",
+                    pruner=optuna.pruners.MedianPruner(n_startup_trials=_RANDOM_TRIALS),
+                    load_if_exists=True,
+                )
+                self._storage = storage
+                self._hold_to_first_settings()
+                yield
+            finally:
+                is_unused = self._study is not None and not self._has_begun()
+                storage.remove_session()
+                storage.engine.dispose()
+                if is_unused:
+                    for leftover in (*self.out.glob(TRIAL_FOLDERS), path):
+                        folder.remove(leftover)
+
+    def trials(self) -> list[Trial]:
+        return [self._describe(trial) for trial in self._study.trials]
+
+    def best(self) -> Trial | None:
+        complete = any(trial.state == "complete" for trial in self.trials())
+        return self._describe(self._study.best_trial) if complete else None
+
+    def next_trial(self) -> Trial:
+        """The trial that was cut short, or else a new one."""
+        running = [trial.number for trial in self._study.trials if not trial.state.is_finished()]
+        number = running[0] if running else len(self._study.trials)
+        # A seed for each trial, so that a resumed sweep draws what an unbroken one would.
+        seed = (self.example.sections["seed"] * 1_000_003 + number) % 2**32
+        sampler = self._optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+        self._study.sampler = sampler
+        if not running:
+            self._study.ask()
+        self._overrides(self._live(number))
+        return self.trials()[number]
+
+    def run(self, trial: Trial, on_event: Callable[[events.Event], None]) -> Trial:
+        """Train a trial to its end, record how it went, and bring ``best.yaml`` up to date."""
+        number, states = self.trials().index(trial), self._optuna.trial.TrialState
+        live = self._live(number)
+        watcher, trainer = _Watcher(self, live, on_event), None
+        try:
+            experiment = self._config.experiment(self._overrides(live))
+            trainer = experiment.trainer(out=trial.folder, on_event=watcher)
+            with experiment.locating_errors():
+                score = self._score(trainer.fit(resume=trial.folder.exists()))
+        except (ConfigError, TrainingError) as error:
+            # Until a trial has worked, a refusal at the start is likelier to be the config's fault.
+            is_general = trainer is not None and isinstance(error, ConfigError) and not self.best()
+            if is_general or isinstance(error, Interrupted):
+                raise
+            live.set_user_attr("problem", str(error))
+            # The worst score there is teaches the sampler to keep away. A failure would be ignored.
+            watcher.report_worst()
+            self._study.tell(number, state=states.PRUNED)
+        else:
+            live.set_user_attr("steps", watcher.step)
+            if watcher.is_pruned:
+                self._study.tell(number, state=states.PRUNED)
+            else:
+                self._study.tell(number, score)
+        self.write_best()
+        return self.trials()[number]
+
+    def write_best(self) -> None:
+        if (best := self.best()) is None:
+            return
+        overrides = self._overrides(self._optuna.trial.FixedTrial(best.settings))
+        text = to_yaml(self._config.experiment(overrides).resolved)
+        with folder.replacing(self.out / BEST) as partial:
+            partial.write_text(f"# {best.folder.name}, the sweep's best.\n{text}", encoding="utf-8")
+
+    def metric_in(self, metrics: dict[str, Any]) -> float:
+        if self.metric not in metrics:
+            raise ConfigError(
+                f"The task has no metric {self.metric!r} to compare trials by. Name one in "
+                f"train.keep_best. {suggest(self.metric, metrics)}"
+            )
+        return metrics[self.metric]
+
+    def _score(self, result: dict[str, Any]) -> float:
+        score = result.get("best_value", result.get(f"validation_{self.metric}"))
+        score = self.metric_in(result) if score is None else score
+        if score is None or not math.isfinite(score):
+            raise TrainingError(f"Its {self.metric} is {score}.")
+        return score
+
+    def _overrides(self, trial: Any) -> list[str]:
+        return [each.draw(trial) if isinstance(each, Range) else each for each in self._arguments]
+
+    def _valid_example(self) -> Experiment:
+        """The config at some point of the ranges. If none is valid, the first error is raised."""
+        draws, errors = random.Random(0), []
+        for _ in range(_POINTS_TRIED):
+            point = self._optuna.trial.FixedTrial({r.key: r.example(draws) for r in self.ranges})
+            try:
+                example = self._config.experiment(self._overrides(point))
+                example.trainer()
+                return example
+            except ConfigError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _check_folder(self, resume: bool) -> None:
+        if (self.out / STUDY).exists():
+            if not resume:
+                raise ConfigError(
+                    f"{self.out} already holds a sweep. Add --resume to go on with it, or give "
+                    "--out another folder."
+                )
+        elif found := [*self.out.glob(BEST), *self.out.glob(TRIAL_FOLDERS)]:
+            raise ConfigError(f"A sweep would replace {found[0]}. Give --out another folder.")
+
+    def _open_storage(self, path: Path) -> Any:
+        try:
+            return self._optuna.storages.RDBStorage(f"sqlite:///{urllib.parse.quote(str(path))}")
+        except import_extra("sqlalchemy.exc", "sweep").DatabaseError as error:
+            raise CheckpointError(
+                f"Cannot open {path}: {error.orig}. Restore it, or give --out another folder."
+            ) from error
+
+    def _hold_to_first_settings(self) -> None:
+        """Trials can be compared only if all but the swept keys stay as they were."""
+        now = {"ranges": {each.key: str(each) for each in self.ranges}, **self.example.resolved}
+        first = self._study.user_attrs.get("settings")
+        if first is None:
+            self._study.set_user_attr("settings", now)
+            return
+        changed = differences(first, now)
+        if ranges := {key: pair for key, pair in changed.items() if key.startswith("ranges.")}:
+            changed = {key.removeprefix("ranges."): pair for key, pair in ranges.items()}
+        harmless = (HARMLESS_CHANGES | {"python_path"}) - {"train.eval_every", "train.patience"}
+        lines = [
+            f"  {key}: was {show(old)}, now {show(new)}\n"
+            for key, (old, new) in changed.items()
+            if ranges or key not in harmless
+        ]
+        if lines:
+            raise ConfigError(
+                f"Cannot resume, since the sweep in {self.out} was started with other settings:\n"
+                f"{''.join(lines)}Undo that, or give --out another folder."
+            )
+
+    def _has_begun(self) -> bool:
+        trials = self.trials()
+        return any(each.state != "running" or runs.has_progress(each.folder) for each in trials)
+
+    def _live(self, number: int) -> Any:
+        study = self._storage.get_study_id_from_name("sweep")
+        trial = self._storage.get_trial_id_from_study_id_trial_number(study, number)
+        return self._optuna.Trial(self._study, trial)
+
+    def _describe(self, trial: Any) -> Trial:
+        problem = trial.user_attrs.get("problem", "")
+        state = "failed" if problem and trial.state.is_finished() else trial.state.name.lower()
+        return Trial(
+            folder=self.out / f"trial-{trial.number + 1:03}",
+            settings=trial.params,
+            state=state,
+            score=None if problem else trial.value,
+            steps=trial.user_attrs.get("steps"),
+            problem=problem,
+        )
+
+
+@attrs.define
+class _Watcher:
+    """Passes a trial's evaluations to the pruner, and ends the run when it says so."""
+
+    sweep: Sweep
+    trial: Any
+    on_event: Callable[[events.Event], None]
+    step: int = 0
+    is_pruned: bool = False
+    _last_step: int = 0
+
+    def __call__(self, event: events.Event) -> None:
+        self.on_event(event)
+        if isinstance(event, events.StageStarted | events.StepDone):
+            self.step, self._last_step = event.step, event.total_steps
+        elif isinstance(event, events.Evaluated) and not event.final:
+            self._report(self.sweep.metric_in(event.metrics), event.step)
+            if event.step < self._last_step and self.trial.should_prune():
+                self.is_pruned = True
+                raise StopTraining("it lags behind the median of earlier trials")
+
+    def report_worst(self) -> None:
+        self._report(math.inf if self.sweep.direction == "lowest" else -math.inf, self.step + 1)
+
+    def _report(self, value: float, step: int) -> None:
+        with warnings.catch_warnings(action="ignore"):  # a resumed trial repeats some steps
+            self.trial.report(value, step)

@@ -1,0 +1,85 @@
+import csv
+import json
+from pathlib import Path
+
+import pytest
+
+from paramreg.cli import progress
+from paramreg.training import events
+from tests.cli.commands import paramreg, refusal
+
+optuna = pytest.importorskip("optuna")
+
+SWEEP = ["sweep", "line.yaml", "data.validation=x.txt", "train.steps=12", "train.eval_every=4"]
+RANGES = ["optimizer.lr=log(1e-3, 3)", "task.width=choice(2,4)", "train.checkpoint_every=4"]
+
+
+class Killed(BaseException):
+    pass
+
+
+def trials_of(folder):
+    study = optuna.load_study(study_name=None, storage=f"sqlite:///{folder}/study.db")
+    return [(trial.params, trial.state.name, trial.value) for trial in study.trials]
+
+
+def test_a_killed_sweep_ends_as_an_unbroken_one_and_its_best_config_repeats(project, monkeypatch):
+    sweep = [*SWEEP, *RANGES, "--trials", 8, "--out"]
+    status, out, _ = paramreg(*sweep, "whole")
+    trials = trials_of("whole")
+    assert status == 0 and len(trials) == 8
+    table = [line.split() for line in out.splitlines()[-10:-2]]
+    assert {row[1] for row in table} == {"complete", "pruned", "failed"}
+
+    show, started = progress.Display.__call__, []
+
+    def die_in_the_second_trial(display, event):
+        started.append(isinstance(event, events.StageStarted))
+        if sum(started) == 2 and isinstance(event, events.StepDone) and event.step == 6:
+            raise Killed
+        show(display, event)
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(progress.Display, "__call__", die_in_the_second_trial)
+        paramreg(*sweep, "killed")
+    assert "--resume" in refusal(*sweep, "killed")
+    assert "seed: was 0, now 1" in refusal(*sweep, "killed", "--resume", "seed=1")
+    assert "task.label: was unset" in refusal(*sweep, "killed", "--resume", "task.label=choice(a)")
+    assert "step-00000004" in paramreg(*sweep, "killed", "--resume").out
+    assert trials_of("killed") == trials
+
+    score = min(value for _, state, value in trials if state == "COMPLETE")
+    assert table[0][2] == f"{score:.4g}"
+    paramreg("train", "killed/best.yaml", "--out", "again")
+    assert json.loads(Path("again/result.json").read_text())["validation_loss"] == score
+    paramreg("report", "killed", "--out", "trials.csv")
+    rows = list(csv.DictReader(Path("trials.csv").read_text().splitlines()))
+    assert [float(row["optimizer.lr"]) for row in rows] == [t[0]["optimizer.lr"] for t in trials]
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("seed=1", "needs a range"),
+        ("optimizer.lr=logg(1,2)", "Did you mean 'log'"),
+        ("optimizer.lr=log(0,2)", "two numbers above 0"),
+        ("optimizer.lr=uniform(0,1,0,5)", "two numbers, the lower first"),
+        ("task.width=int(8,2)", "two whole numbers"),
+        ("task.width=choice()", "List the values"),
+        ("task.widht=int(2,8)", "Did you mean 'width'"),
+        ("task.width=log(2,8)", "Expected a whole number"),
+        ("train.steps=int(2,8)", "swept, and given again"),
+    ],
+)
+def test_a_bad_range_is_refused_before_anything_is_written(project, argument, expected):
+    assert expected in refusal(*SWEEP, argument, "--out", "sweep")
+    assert not Path("sweep").exists()
+
+
+def test_a_mistake_can_be_mended_and_an_impossible_setting_is_passed_over(project):
+    sweep = [*SWEEP, "task.width=choice(0,2)", "--trials", 3, "--out", "odd ?% name"]
+    assert "gone.txt does not exist" in refusal(*sweep, "data.train=gone.txt")
+    status, out, _ = paramreg(*sweep)
+    assert status == 0 and "failed: override 'task.width=0'" in out
+    assert "width: 2" in Path("odd ?% name/best.yaml").read_text()
+    assert Path("odd ?% name/study.db").exists()
