@@ -30,7 +30,9 @@ if TYPE_CHECKING:
         RMSprop,
         RowWiseAdagrad,
         Rule,
+        State,
         TorchRule,
+        modifiers,
         ops,
     )
     from paramreg.training import Task, Trainer
@@ -42,7 +44,7 @@ _NAMES_BY_PACKAGE = {
     "optim": "RegistryOptimizer",
     "registry": "LayerDecay ParamInfo Policy Registry Selector init load_weights save_weights",
     "rules": "FTRL LAMB SGD Adadelta Adagrad Adam AdamW Muon RMSprop RowWiseAdagrad Rule "
-    "TorchRule ops",
+    "State TorchRule modifiers ops",
     "training": "Task Trainer",
 }
 _PACKAGE_OF = {
@@ -69,6 +71,7 @@ __all__ = [
     "RowWiseAdagrad",
     "Rule",
     "Selector",
+    "State",
     "Task",
     "TorchRule",
     "Trainer",
@@ -77,6 +80,7 @@ __all__ = [
     "init",
     "load_optimizer",
     "load_weights",
+    "modifiers",
     "ops",
     "save_weights",
     "schedules",

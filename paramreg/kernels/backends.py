@@ -8,23 +8,23 @@ from typing import NamedTuple
 import torch
 
 from paramreg.errors import ConfigError, suggest
-from paramreg.kernels.batch import Batch, Slot
-from paramreg.kernels.eager import EagerBatch, EagerRowBatch
-from paramreg.kernels.gpu.choice import make_batch
-from paramreg.kernels.program import Program
+from paramreg.kernels.eager import EagerLauncher, EagerRowLauncher
+from paramreg.kernels.gpu.choice import make_launcher
+from paramreg.kernels.launcher import Launcher, Operands
+from paramreg.kernels.stages import Stages
 
 NAMES = ("auto", "torch", "numba", "triton")
 
 
 class Backend(NamedTuple):
-    """What makes a batch of some slots and their gradients' dtype, for each kind of gradient."""
+    """What makes a launcher for dense gradients, and what makes one for sparse rows."""
 
     name: str
-    dense: Callable[[Sequence[Slot], torch.dtype], Batch]
-    rows: Callable[[Sequence[Slot], torch.dtype], Batch]
+    dense: Callable[[Stages, Sequence[Operands], torch.dtype], Launcher]
+    rows: Callable[[Stages, Sequence[Operands], torch.dtype], Launcher]
 
 
-EAGER = Backend("torch", EagerBatch, EagerRowBatch)
+EAGER = Backend("torch", EagerLauncher, EagerRowLauncher)
 
 
 def check_backend(name: str, device: torch.device) -> None:
@@ -41,15 +41,14 @@ def check_backend(name: str, device: torch.device) -> None:
         )
 
 
-def backend_for(name: str, device: torch.device, program: Program) -> Backend:
+def backend_for(name: str, device: torch.device) -> Backend:
     """The backend for those tensors on ``device`` whose dtype and layout allow fusing."""
     if name in ("auto", "numba") and device.type == "cpu":
-        from paramreg.kernels.cpu.batches import NumbaBatch, NumbaRowBatch  # numba loads slowly
+        from paramreg.kernels.cpu import launchers  # numba loads slowly
 
-        return Backend("numba", NumbaBatch, NumbaRowBatch)
+        return Backend("numba", launchers.CpuLauncher, launchers.CpuRowLauncher)
     if name == "triton" or (name == "auto" and device.type == "cuda"):
         check_backend(name, device)  # the model may have moved since the optimizer was made
-        make = functools.partial(make_batch, program)
-        dense, rows = functools.partial(make, rows=False), functools.partial(make, rows=True)
+        dense, rows = (functools.partial(make_launcher, rows=rows) for rows in (False, True))
         return Backend("triton", dense, rows)
     return EAGER

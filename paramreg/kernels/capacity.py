@@ -23,7 +23,7 @@ def mask_key(seed: int, name: str) -> tuple[int, int]:
 
 
 def element_hash(index: Any, key0: Any, key1: Any) -> Any:
-    """Mix an int64 index, as a number, array or tensor, into 32 bits.
+    """Mix an index into 32 bits. It is an int, an int64 array or tensor, or a ``Word``.
 
     Every line can be undone, so no two of 2**32 consecutive indices share a hash and a threshold
     can select an exact count.
@@ -35,7 +35,7 @@ def element_hash(index: Any, key0: Any, key1: Any) -> Any:
     return x ^ (x >> 16)
 
 
-def mask(like: Tensor, key: tuple[int, int], threshold: int, first_index: int = 0) -> Tensor:
+def mask(like: Tensor, key: Sequence[int], threshold: int, first_index: int = 0) -> Tensor:
     """Which elements of a tensor, or of the shard that starts at ``first_index``, train."""
     active = torch.empty(like.numel(), dtype=torch.bool, device=like.device)
     start = first_index
@@ -46,10 +46,20 @@ def mask(like: Tensor, key: tuple[int, int], threshold: int, first_index: int = 
     return active.view(like.shape)
 
 
-class Thresholds:
-    """Turns ratios and floors into thresholds for a list of whole tensors."""
+def words(keys: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+    """What kernels need to mask tensors with these keys. They compare hashes as signed numbers."""
+    return {
+        "key0": keys[:, 0],
+        "key1": keys[:, 1],
+        "any_active": np.sign(thresholds),
+        "last_active": thresholds - 1 - (1 << 31),
+    }
 
-    def __init__(self, sizes: Sequence[int] | np.ndarray, keys: Sequence[tuple[int, int]]) -> None:
+
+class Thresholds:
+    """Turns ratios and floors into thresholds for a list of full tensors."""
+
+    def __init__(self, sizes: Sequence[int] | np.ndarray, keys: Sequence[Sequence[int]]) -> None:
         self._sizes, self._keys = np.array(sizes, np.int64), keys
         self._floor_counts = np.zeros_like(self._sizes)
         self._floors = np.zeros_like(self._sizes)
@@ -66,7 +76,7 @@ class Thresholds:
         return np.where(may_bind, np.maximum(by_ratio, self._floors), by_ratio)
 
 
-def _threshold_for_count(size: int, key: tuple[int, int], count: int) -> int:
+def _threshold_for_count(size: int, key: Sequence[int], count: int) -> int:
     """One more than the ``count``-th smallest hash, found without holding all of them."""
     if count == 0:
         return 0

@@ -1,4 +1,4 @@
-"""The ``torch`` backend: a pass as operations on whole tensors, for any device and layout."""
+"""The ``torch`` backend: a kernel as operations on whole tensors, for any device and layout."""
 
 import math
 import operator
@@ -6,69 +6,60 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from paramreg.kernels import capacity
-from paramreg.kernels.batch import Batch, Inputs, Rows, Slot, compute_dtype, sum_dtype
-from paramreg.kernels.program import Pass
-from paramreg.rules.expression import Expr
+from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS, GRAD, Buffer, Kernel, Total
+from paramreg.kernels.launcher import Launcher, Operands, Rows, StepInputs
+from paramreg.rules.expression import Expr, Per
 
+_BY_NAME = "add sub mul div neg abs sqrt exp log log1p tanh atan2 lt le eq ne where"
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
-    **{op: getattr(torch, op) for op in ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "exp")},
-    **{op: getattr(torch, op) for op in ("log", "lt", "le", "eq", "ne", "where")},
-    "and": operator.and_,
-    "or": operator.or_,
+    **{op: getattr(torch, op) for op in _BY_NAME.split()},
+    **{f"word_{op}": getattr(torch, op) for op in ("add", "sub", "mul")},
+    **dict.fromkeys(("and", "word_and"), operator.and_),
+    **dict.fromkeys(("or", "word_or"), operator.or_),
     "not": operator.invert,
-    "row_mean": lambda rows: rows.mean(-1, keepdim=True),
+    "word_xor": operator.xor,
+    "word_shl": operator.lshift,
+    "word_shr": lambda x, by: (x >> by) & ((1 << (32 - int(by))) - 1) if int(by) else x,
+    "word_min": lambda a, b: torch.where(a < b, a, b),
+    "word_max": lambda a, b: torch.where(a > b, a, b),
+    "bits": lambda x: x.view(torch.int32),
+    "from_bits": lambda x: x.view(torch.float32),
+    "to_real": lambda x: x.to(torch.float32),
+    "to_word": lambda x: x.to(torch.int32),
 }
 
 
-class EagerBatch(Batch):
-    """Dense gradients, a slot at a time."""
+class EagerLauncher(Launcher):
+    """Dense gradients, a tensor at a time."""
 
-    def run(self, work: Pass, inputs: Inputs) -> Tensor | None:
-        device = self.slots[0].param.device
-        wide = sum_dtype(device)
-        squares = torch.zeros(len(self.slots), len(work.squares), dtype=wide, device=device)
-        uses = Counter(argument for node in work.nodes() for argument in node.args)
-        uses.update([*work.stores.values(), *work.row_stores.values(), *work.squares])
-        for index, grad in enumerate(self.grads):
-            if grad is None or not self.slots[index].param.numel():
-                continue
-            view = self._view(index, grad, inputs)
-            evaluate = _Evaluation(view, index, inputs, uses.copy())
-            for k, value in enumerate(work.squares):
-                elements = evaluate(value).expand_as(view.slot.param if view.whole else view.grad)
-                squares[index, k] = torch.linalg.vector_norm(elements, dtype=wide).square()
-            # Copies, where a result is an untouched column that another store overwrites.
-            stores = (work.stores | work.row_stores).items()
-            results = {column: view.detached(evaluate(value)) for column, value in stores}
-            for column, result in results.items():
-                if isinstance(inputs.factor, Tensor):
-                    result = torch.where(inputs.factor.isnan(), view.load(column), result)
-                view.store(column, result)
-        return squares if work.squares else None
+    def run(self, kernel: Kernel, inputs: StepInputs) -> None:
+        for index in np.flatnonzero(self.working_on(inputs)).tolist():
+            evaluate(kernel, self._memory(kernel, index, inputs), inputs, index)
 
-    def _view(self, index: int, grad: Any, inputs: Inputs) -> "_Whole":
-        scratch: dict[str, Any] = {name: column[index] for name, column in inputs.scratch.items()}
-        return _Whole(self.slots[index], grad, scratch)
+    def _memory(self, kernel: Kernel, index: int, inputs: StepInputs) -> "Memory":
+        temporaries = {place: each[index] for place, each in inputs.temporaries.items()}
+        return Memory(kernel, self.operands[index], temporaries | {GRAD.place: self.grads[index]})
 
 
-class EagerRowBatch(EagerBatch):
+class EagerRowLauncher(EagerLauncher):
     """Sparse gradients: gather the touched rows, update them, and scatter them back."""
 
     def take_gradients(self, grads: Sequence[Rows | None]) -> None:
-        pairs = zip(self.slots, grads, strict=True)
-        self.grads = [None if rows is None else _summed(slot, rows) for slot, rows in pairs]
+        pairs = zip(self.operands, grads, strict=True)
+        super().take_gradients([rows and summed_rows(each, rows) for each, rows in pairs])
 
-    def _view(self, index: int, grad: Rows, inputs: Inputs) -> "_Whole":
-        return _TouchedRows(self.slots[index], grad.values, grad.indices)
+    def _memory(self, kernel: Kernel, index: int, inputs: StepInputs) -> "Memory":
+        return _TouchedRows(kernel, self.operands[index], self.grads[index])
 
 
-def _summed(slot: Slot, rows: Rows) -> Rows:
-    slot.check_rows(rows)
-    shape = (len(torch.atleast_1d(slot.param)), rows.values.shape[1])
+def summed_rows(operands: Operands, rows: Rows) -> Rows:
+    """The same gradient with each row once."""
+    operands.check_rows(rows)
+    shape = (math.prod(operands.param.shape[:1]), rows.values.shape[1])
     entries = rows.indices[None], rows.expanded()
     sparse = torch.sparse_coo_tensor(
         *entries, shape, device=rows.values.device, check_invariants=False
@@ -76,53 +67,89 @@ def _summed(slot: Slot, rows: Rows) -> Rows:
     return Rows(sparse.indices()[0], sparse.values())
 
 
-class _Whole:
-    """The elements of a slot that a pass works on: all of them."""
+class Memory:
+    """One parameter's buffers, in shapes that broadcast against each other.
 
-    whole = True
+    Attributes:
+        shape: That of a value for each element: ``(matrices, rows, columns)`` if rows matter.
+    """
 
-    def __init__(self, slot: Slot, grad: Tensor, scratch: dict[str, Tensor]) -> None:
-        self.slot, self.grad = slot, grad
-        self.columns = slot.columns | scratch | {"grad": grad}
+    def __init__(self, kernel: Kernel, operands: Operands, more: dict[int, Any]) -> None:
+        self.operands, self.tensors = operands, {**operands.buffers, **more}
+        self.shape: tuple[int, ...] = operands.view if kernel.by_rows else operands.param.shape
+        if kernel.over != Per.ELEMENT:
+            self.shape = self.tensors[next(iter(kernel.stores)).place].shape
 
-    def load(self, column: str) -> Tensor:
-        return self.columns[column]
+    def shape_at(self, per: Per) -> tuple[int, ...]:
+        if per in (Per.ELEMENT, Per.TENSOR, Per.RULE):
+            return self.shape if per == Per.ELEMENT else ()
+        matrices, rows, columns = self.shape
+        width = {Per.ROW: 1, Per.BLOCK: -(-columns // BLOCK)}.get(per, columns)
+        return matrices, 1 if per == Per.COLUMN else rows, width
 
-    def detached(self, result: Tensor) -> Tensor:
-        return result.clone() if any(result is c for c in self.columns.values()) else result
+    def load(self, buffer: Buffer) -> Tensor:
+        return self.tensors[buffer.place].reshape(self.shape_at(buffer.per))
 
-    def store(self, column: str, result: Tensor) -> None:
-        self.columns[column].copy_(result)
+    def store(self, buffer: Buffer, value: Tensor) -> None:
+        target = self.tensors[buffer.place]
+        target.copy_(value.expand(self.shape_at(buffer.per)).reshape(target.shape))
 
-    def active(self, threshold: int) -> Tensor:
-        return capacity.mask(self.slot.param, self.slot.mask_key, threshold, self.slot.first_index)
+    def indices(self) -> Tensor:
+        """Each element's index among the local ones."""
+        count, device = math.prod(self.shape), self.operands.param.device
+        return torch.arange(count, device=device).view(self.shape)
 
 
-class _TouchedRows(_Whole):
-    """Some rows of a slot, as a matrix. State with one number a row is a matrix of one column."""
+class _TouchedRows(Memory):
+    """Some rows of a parameter, as one matrix."""
 
-    whole = False
+    def __init__(self, kernel: Kernel, operands: Operands, grad: Rows) -> None:
+        super().__init__(kernel, operands, {})
+        self.shape, self._grad = (1, *grad.values.shape), grad
 
-    def __init__(self, slot: Slot, grad: Tensor, indices: Tensor) -> None:
-        super().__init__(slot, grad, {})
-        self.indices = indices
+    def load(self, buffer: Buffer) -> Tensor:
+        if buffer == GRAD:
+            return self._grad.values[None]
+        rows = torch.atleast_1d(self.tensors[buffer.place])[self._grad.indices]
+        return rows.reshape(self.shape_at(buffer.per))
 
-    def load(self, column: str) -> Tensor:
-        if column == "grad":
-            return self.grad
-        rows = torch.atleast_1d(self.columns[column])[self.indices]
-        return rows.reshape(len(rows), math.prod(rows.shape[1:]))
+    def store(self, buffer: Buffer, value: Tensor) -> None:
+        table = torch.atleast_1d(self.tensors[buffer.place])
+        value = value.to(table).expand(self.shape_at(buffer.per))
+        table[self._grad.indices] = value.reshape(self.shape[1], *table.shape[1:])
 
-    def store(self, column: str, result: Tensor) -> None:
-        table, count = torch.atleast_1d(self.columns[column]), len(self.indices)
-        result = result.to(table).expand(count, math.prod(table.shape[1:]))
-        table[self.indices] = result.reshape(count, *table.shape[1:])
+    def indices(self) -> Tensor:
+        rows, width = self._grad.indices, self.shape[2]
+        return (rows[:, None] * width + torch.arange(width, device=rows.device))[None]
 
-    def active(self, threshold: int) -> Tensor:
-        width = self.grad.shape[1]
-        indices = self.indices[:, None] * width + torch.arange(width, device=self.grad.device)
-        hashes = capacity.element_hash(indices + self.slot.first_index, *self.slot.mask_key)
-        return hashes < threshold
+
+def evaluate(kernel: Kernel, memory: Memory, inputs: StepInputs, index: int) -> None:
+    """Run a kernel on the tensor that is number ``index`` in ``inputs``."""
+    value_of, wide = _Evaluation(kernel, memory, inputs, index), inputs.totals.dtype
+    for total, node in kernel.totals.items():
+        inputs.totals[index, total.position] = _total(total, value_of.elements(node), wide)
+    for buffer, node in kernel.column_sums.items():
+        memory.store(buffer, value_of.elements(node).sum(1, keepdim=True, dtype=wide))
+    if not math.prod(memory.shape):
+        return
+    results = {buffer: value_of(node) for buffer, node in kernel.stores.items()}
+    # A result may be a buffer's own memory, which another store overwrites.
+    loaded = {tensor.data_ptr() for tensor in memory.tensors.values() if tensor is not None}
+    results = {b: r.clone() if r.data_ptr() in loaded else r for b, r in results.items()}
+    for buffer, result in results.items():
+        if isinstance(inputs.factor, Tensor):
+            result = torch.where(
+                inputs.factor.isnan(), memory.load(buffer), result.to(buffer.dtype)
+            )
+        memory.store(buffer, result)
+
+
+def _total(total: Total, elements: Tensor, wide: torch.dtype) -> Tensor | float:
+    if total.op == "max":
+        return elements.amax() if elements.numel() else -math.inf
+    if total.op == "norm":
+        return torch.linalg.vector_norm(elements, dtype=wide).square()
+    return elements.sum(dtype=wide)
 
 
 class _Evaluation:
@@ -132,9 +159,10 @@ class _Evaluation:
     between branches on such a number computes only the branch taken.
     """
 
-    def __init__(self, view: _Whole, index: int, inputs: Inputs, uses: Counter[Expr]) -> None:
-        self._view, self._index, self._inputs, self._uses = view, index, inputs, uses
-        self._dtype = compute_dtype(view.slot.param.dtype)
+    def __init__(self, kernel: Kernel, memory: Memory, inputs: StepInputs, index: int) -> None:
+        self._real, self._memory, self._inputs, self._index = kernel.real, memory, inputs, index
+        self._uses = Counter(argument for node in kernel.nodes for argument in node.args)
+        self._uses.update(kernel.results)
         self._values: dict[Expr, Tensor] = {}
 
     def __call__(self, node: Expr) -> Tensor:
@@ -143,37 +171,54 @@ class _Evaluation:
         self._uses[node] -= 1
         return self._values[node] if self._uses[node] else self._values.pop(node)
 
+    def elements(self, node: Expr) -> Tensor:
+        """The node's value for every element."""
+        value = self._argument(node, Per.ELEMENT).to(self._memory.operands.param.device)
+        return value.expand(self._memory.shape)
+
+    def _argument(self, node: Expr, per: Per) -> Tensor:
+        value = self(node)
+        if node.per == Per.BLOCK and per == Per.ELEMENT and value.ndim:
+            return value.repeat_interleave(BLOCK, -1)[..., : self._memory.shape[-1]]
+        return value
+
     def _compute(self, node: Expr) -> Tensor:
         first, *others = node.args
-        value = self(first)
+        if node.op == "row_mean":
+            return self.elements(first).mean(-1, keepdim=True)
+        if node.op in BLOCK_REDUCTIONS:
+            elements = self.elements(first)
+            repeats = elements[..., -1:].expand(-1, -1, -elements.shape[-1] % BLOCK)
+            blocks = torch.cat([elements, repeats], -1).unflatten(-1, (-1, BLOCK))
+            return blocks.amin(-1) if node.op == "block_min" else blocks.amax(-1)
+        value = self._argument(first, node.per)
         if node.op == "rounded":
-            return value.to(self._view.slot.param.dtype).to(self._dtype)
+            return value.to(node.label).to(self._real)
         if node.op == "where" and value.ndim == 0 and value.is_cpu:
-            return self(others[0] if value else others[1])
-        return _OPERATIONS[node.op](value, *map(self, others))
+            return self._argument(others[0] if value else others[1], node.per)
+        return _OPERATIONS[node.op](value, *(self._argument(x, node.per) for x in others))
 
     def _leaf(self, node: Expr) -> Tensor:
-        label: Any = node.label
-        value: Any
+        inputs, index, label = self._inputs, self._index, node.label
+        value: Any = label
         match node.op:
-            case "load" | "load_row":
-                value = self._view.load(label)
-            case "active":
-                threshold = int(self._inputs.thresholds[self._index])
-                if threshold < capacity.EVERY_HASH:
-                    return self._view.active(threshold)
-                return torch.tensor(True, device="cpu")
-            case "measured":
-                assert self._inputs.measured is not None
-                value = self._inputs.measured[self._index, label]
+            case "load":
+                value = self._memory.load(label)
+            case "index":
+                value = self._memory.indices() + self._memory.operands.first_index
+            case "word":
+                value = torch.tensor(int(inputs.words[label][index]), device="cpu")
+            case "reduced":
+                value = inputs.totals[index, label.position]
+                value = value.sqrt() if label.op == "norm" else value.clone()
+                value /= self._memory.operands.full_size if label.op == "mean" else 1
             case "scalar":
-                value = float(self._inputs.scalars[self._index, label])
+                value = float(inputs.scalars[inputs.scalar_rows[index], label])
             case "factor":
-                value = self._inputs.factor
-            case "tiny":
-                value = torch.finfo(self._dtype).tiny
-            case _:
-                value = label
+                value = inputs.factor
+        is_word = node.op in ("index", "word", "word_constant")
+        is_word = is_word or (node.op == "load" and label.holds_words)
+        dtype = torch.int32 if is_word else self._real
         if isinstance(value, Tensor):
-            return value.to(self._dtype)
-        return torch.tensor(value, dtype=self._dtype, device="cpu")
+            return value.to(dtype)
+        return torch.tensor(value, dtype=dtype, device="cpu")

@@ -50,7 +50,7 @@ def _reader() -> tuple[Callable[[int, int], None], int, int] | None:
         return None
     from paramreg.kernels.cpu import compiler, export  # numba loads slowly
 
-    kernel = compiler.compile_kernel(export.export_each)
+    kernel = compiler.compile_function(export.export_each)
     # This kind of call keeps the interpreter's lock, and raises an error that the export has set.
     read: Any = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(kernel.address)
     read.kernel = kernel

@@ -1,219 +1,207 @@
-"""One element's whole step, traced once and shared by every backend.
+"""A rule's whole step for one way of storing a parameter, traced once for every backend.
 
-Tracing wraps the rule's arithmetic in all that surrounds it: scaling and clamping the gradient,
-the stale-master check, the capacity mask and the flush of denormal state. Besides arithmetic, a
-backend must give meaning to these operations:
-
-    load, load_row   the element's, or its row's, value in the column that the label names
-    scalar           the host's number at the label's position
-    factor           the factor on all gradients: unscaling and clipping by the global norm
-    measured         the norm at the label's position, as found by the first pass
-    active           whether the capacity mask lets the element train
-    rounded          the argument, rounded to the parameter's dtype and widened again
-    tiny             the smallest normal number
-    row_mean         the argument's mean over the row
+Tracing surrounds the rule's arithmetic with whatever is switched on, and nothing else: decoding
+and encoding narrow formats, the check for a stale master, and the capacity mask.
 """
 
-from types import SimpleNamespace
+import functools
+from collections.abc import Hashable
 from typing import Any
 
-import attrs
+import torch
 
-from paramreg.errors import ConfigError, suggest
+from paramreg.errors import ConfigError
+from paramreg.kernels import capacity, formats
+from paramreg.kernels.kernel import GRAD, Buffer, Kernel
+from paramreg.kernels.layout import ENDS_SUFFIX, Layout, StateField, compute_dtype, master_dtype
+from paramreg.kernels.stages import BARRIERS, Stages, cut
+from paramreg.kernels.tracing import Tracer, scalar_values
+from paramreg.kernels.words import Word, element_index, tensor_word
 from paramreg.rules import Rule, ops
-from paramreg.rules.expression import Expr, as_number, in_order
+from paramreg.rules.base import ADDED_FIELDS, parts_of
+from paramreg.rules.expression import Expr, Per, in_order, rewritten
+from paramreg.rules.fields import added_fields
+from paramreg.rules.hyperparameters import map_real
 
-_COMMON_FIELDS = frozenset(attrs.fields_dict(Rule))
-_NEEDS_WHOLE_TENSOR = ("norm", "transformed")
-
-
-@attrs.frozen(eq=False)
-class Pass:
-    """One trip over memory: the columns it writes, and the values whose squares it sums."""
-
-    stores: dict[str, Expr] = attrs.field(factory=dict)
-    squares: tuple[Expr, ...] = ()
-    row_stores: dict[str, Expr] = attrs.field(factory=dict)
-
-    def nodes(self) -> list[Expr]:
-        return in_order([*self.stores.values(), *self.row_stores.values(), *self.squares])
-
-    def columns(self) -> list[str]:
-        """Every column that the pass reads or writes."""
-        loaded = [str(node.label) for node in self.nodes() if node.op in ("load", "load_row")]
-        return sorted({*loaded, *self.stores, *self.row_stores})
+PARAM, MASTER = " param", " master"  # keys that no state can have
 
 
-GRADIENT_NORM = Pass(squares=(Expr("load", label="grad"),))
+class Storage:
+    """The buffers of one parameter, and the arithmetic that reads and writes them.
 
-
-@attrs.frozen(eq=False)
-class Program:
-    """A rule's step: ``last`` alone, or ``first``, some work on whole tensors, then ``last``.
-
-    ``first`` sums squares, for norms, or fills ``scratch`` columns for the rule to transform.
+    Attributes:
+        buffers: By ``PARAM``, ``MASTER`` or the key in ``optimizer.state``. Where a buffer holds
+            words and its tensor holds half values, it stands for their bits.
     """
 
-    state_columns: dict[str, str]
-    scalar_names: tuple[str, ...]
-    first: Pass | None
-    last: Pass
-    scratch: tuple[str, ...]
-    row_wise: bool
+    def __init__(self, dtype: torch.dtype, master: str | None, fields: tuple[StateField, ...]):
+        self._dtype, self._master = dtype.to_real(), master
+        self.real = compute_dtype(self._dtype)
+        self.buffers: dict[str, Buffer] = {}
+        self._in_words = master not in (None, "float32")
+        self._add(PARAM, Per.ELEMENT, torch.int16 if self._in_words else self._dtype)
+        if (stored := master_dtype(master)) is not None:
+            self._add(MASTER, Per.ELEMENT, stored)
+        self._extra_bits = 8 * stored.itemsize if stored and self._in_words else 0
+        for field in fields:
+            if field.per is not None:
+                self._add(field.key, field.per, {16: torch.int16, 8: torch.int8}.get(field.bits))
+            if field.bits == 8:
+                self._add(field.key + ENDS_SUFFIX, Per.BLOCK, torch.int32)
 
-    def scalars(self, rule: Any, step: int) -> list[float]:
+    def _add(self, key: str, per: Per, dtype: torch.dtype | None) -> None:
+        self.buffers[key] = Buffer(GRAD.place + 1 + len(self.buffers), per, dtype or self.real)
+
+    def _word(self, key: str) -> Word:
+        return Word(self.buffers[key].load())
+
+    def read_value(self) -> Expr:
+        """The parameter with all its bits."""
+        if self._in_words:
+            extra = self._word(MASTER) if self._extra_bits else None
+            return formats.from_half(self._word(PARAM), extra, self._dtype, self._extra_bits)
+        param = self.buffers[PARAM].load()
+        if MASTER not in self.buffers:
+            return param
+        # An element that no longer equals its rounded master was written to, and wins.
+        master = self.buffers[MASTER].load()
+        return ops.where(Expr("rounded", master, label=self._dtype) == param, master, param)
+
+    def write_value(self, value: Expr, noise: Word) -> dict[Buffer, Expr]:
+        parts = value, value
+        if self._in_words:
+            param, extra = formats.to_half(value, noise, self._dtype, self._extra_bits)
+            parts = param.node, extra.node
+        pairs = zip((PARAM, MASTER), parts, strict=True)
+        return {self.buffers[key]: part for key, part in pairs if key in self.buffers}
+
+    def read_state(self, field: StateField) -> Expr:
+        if field.bits == 8:
+            return formats.from_codes(self._word(field.key), self._word(field.key + ENDS_SUFFIX))
+        if field.bits == 16:
+            return formats.from_bfloat16(self._word(field.key))
+        return self.buffers[field.key].load()
+
+    def write_state(self, field: StateField, value: Expr, noise: Word) -> dict[Buffer, Expr]:
+        # Moments that decay into denormal numbers would slow every later step down.
+        value = ops.where(abs(value) < torch.finfo(self.real).tiny, 0, value)
+        buffer = self.buffers[field.key]
+        if field.bits == 8:
+            codes, ends = formats.to_codes(value, noise)
+            return {buffer: codes.node, self.buffers[field.key + ENDS_SUFFIX]: ends.node}
+        return {buffer: formats.to_bfloat16(value, noise).node if field.bits == 16 else value}
+
+
+class Program:
+    """The step of all rules that differ only in real values, on parameters that are stored alike.
+
+    Attributes:
+        storage: The buffers that its kernels work on.
+        uses: The operations of the step, modifiers included, when no mask is on.
+        uses_positions: Whether kernels need each element's row or index even so.
+        uses_columns: Whether it has a mean or state by column.
+        has_rule_state: Whether it has state that the rule's parameters share.
+        has_matrix_state: Whether its matrix stages have state of their own.
+        starts_from_weights: Whether some state starts as the parameter.
+        by_touched_rows: Whether a sparse gradient updates its rows alone.
+    """
+
+    def __init__(self, rule: Rule, layout: Layout) -> None:
+        self.storage = storage = Storage(layout.dtype, layout.master, layout.fields)
+        old = {field: storage.read_state(field) for field in layout.fields if field.per is not None}
+        tracer, noise, self._active = Tracer(rule, old), formats.Noise(), _inside_capacity_mask()
+        value = tracer.new_value(storage.read_value(), GRAD.load(), self._active)
+        self._stores, self._readable = storage.write_value(value, noise.stream(0)), {}
+        for number, (field, new) in enumerate(tracer.state.items(), 1):
+            if new is not old[field]:
+                self._stores |= storage.write_state(field, new, noise.stream(number))
+                if field.bits == 32 and new.per == field.per:
+                    self._readable[storage.buffers[field.key]] = new
+        self._scalar_names = tracer.scalars
+        self._stages: dict[bool, Stages] = {}
+
+        nodes = in_order(self._unmasked(list(self._stores.values())))
+        self.uses = frozenset(node.op for node in nodes)
+        kernels, levels = self.stages(masked=False).kernels, {f.per for f in layout.fields}
+        self.uses_positions = "index" in self.uses or any(kernel.by_rows for kernel in kernels)
+        self.uses_columns = "column_mean" in self.uses or Per.COLUMN in levels
+        self.starts_from_weights = any(field.first == "param" for field in layout.fields)
+        self.has_rule_state = Per.RULE in levels
+        self.has_matrix_state = None in levels or bool(rule.foreign_prefix)
+        self.by_touched_rows = (
+            rule.on_touched_rows
+            and self.uses.isdisjoint(("column_mean", "on_matrices"))
+            and levels <= {Per.ELEMENT, Per.ROW}
+            and not _has_own_barrier(rule, old)
+        )
+
+        averager = Tracer(rule, old)
+        self._average = averager.averaged_value(storage.read_value())
+        self._average_names = averager.scalars
+        if self._average is not None and any(n.op in BARRIERS for n in in_order([self._average])):
+            raise ConfigError("averaged_value cannot reduce over a column or a tensor.")
+
+    def _unmasked(self, values: list[Expr]) -> list[Expr]:
+        """``values`` with each choice by the capacity mask made in favour of training."""
+        return rewritten(
+            values, lambda n: n.args[1] if n.op == "where" and n.args[0] is self._active else None
+        )
+
+    def stages(self, masked: bool) -> Stages:
+        """What to run. The capacity hash is in the kernels only if some element is ``masked``."""
+        if masked not in self._stages:
+            values = [*self._stores.values(), *self._readable.values()]
+            found = iter(values if masked else self._unmasked(values))
+            stores, readable = ({b: next(found) for b in p} for p in (self._stores, self._readable))
+            buffers = GRAD.place + 1 + len(self.storage.buffers)
+            self._stages[masked] = cut(stores, readable, self.storage.real, buffers)
+        return self._stages[masked]
+
+    def scalars(self, rule: Rule, step: int) -> list[float]:
         """The host's numbers for a rule that holds no schedules, at a parameter's ``step``."""
-        values: dict[str, Any] = {
-            "(clip)": rule.clip_value or 0.0,
-            "(fills)": rule.masked_out_value is not None,
-            "(fill)": rule.masked_out_value or 0.0,
-        }
-        for name, value in rule.reals().items():
-            parts = enumerate(value) if isinstance(value, tuple) else ()
-            values |= {name: value} | {f"{name}[{i}]": part for i, part in parts}
-        values |= rule.scalars(step)
-        for name in self.scalar_names:
-            if name not in values:
-                hint = suggest(name, filter(str.isidentifier, values))
-                raise ConfigError(
-                    f"{type(rule).__name__}.update reads hyper.{name}, which is neither a field "
-                    f"nor a key of scalars(). {hint}"
-                )
-        return [values[name] for name in self.scalar_names]
+        return scalar_values(rule, step, self._scalar_names)
+
+    @functools.cached_property
+    def average(self) -> Kernel | None:
+        """A kernel that writes the averaged weights over the weights, if there are any."""
+        if self._average is None:
+            return None
+        return Kernel(self.storage.real, self.storage.write_value(self._average, formats.NEAREST))
+
+    def average_scalars(self, rule: Rule, step: int) -> list[float]:
+        return scalar_values(rule, step, self._average_names)
 
 
-_programs: dict[tuple[Any, ...], Program] = {}
+def _inside_capacity_mask() -> Expr:
+    """Whether the element's hash is below the threshold; ``capacity.words`` has the host's part."""
+    hashed = capacity.element_hash(element_index(), tensor_word("key0"), tensor_word("key1"))
+    return (tensor_word("any_active") > 0) & ~((hashed ^ 0x80000000) > tensor_word("last_active"))
 
 
-def program_for(rule: Rule, has_master: bool) -> Program:
-    """The program of a rule. Rules that differ only in real values get the same object."""
-    reals = rule.reals()
-    fixed = tuple(
-        (name, value)
-        for name, value in rule.settings().items()
-        if name not in _COMMON_FIELDS and (name not in reals or value is None)
-    )
-    wrapped = getattr(rule, "optimizer_class", None)  # its state is of another kind
-    key = (
-        type(rule),
-        wrapped,
-        has_master,
-        fixed,
-        *rule.initial_state(),
-        None,
-        *rule.initial_row_state(),
-    )
+def _has_own_barrier(rule: Rule, state: dict[StateField, Expr]) -> bool:
+    """Whether the rule itself, as against its modifiers, reduces over the tensor."""
+    bare = rule.replace(modifiers=()) if len(parts_of(rule)) > 1 else rule
+    tracer = Tracer(bare, state)
+    value = tracer.new_value(GRAD.load(), GRAD.load(), None)
+    return any(node.op in BARRIERS for node in in_order([value, *tracer.state.values()]))
+
+
+_programs: dict[Hashable, Program] = {}
+
+
+def program_for(rule: Rule, layout: Layout) -> Program:
+    """The program of a rule. It is keyed by all that shapes its code, and by nothing else."""
+    key = (rule.state_family(), *map(_structure, parts_of(rule).values()), layout.formats)
     if key not in _programs:
-        _programs[key] = _trace(rule, has_master)
+        _programs[key] = Program(rule, layout)
     return _programs[key]
 
 
-class _Hyper:
-    """What ``update`` sees as ``hyper``: real values are symbols, other fields are themselves."""
-
-    def __init__(self, rule: Rule) -> None:
-        self._rule, self._symbols = rule, dict[str, Expr]()
-
-    def _symbol(self, name: str) -> Expr:
-        return self._symbols.setdefault(name, Expr("scalar", label=len(self._symbols)))
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self._rule.reals():
-            fixed = hasattr(self._rule, name) and not callable(getattr(self._rule, name))
-            is_derived = isinstance(getattr(type(self._rule), name, None), property)
-            if is_derived or (fixed and name == "min_capacity"):
-                raise ConfigError(f"update() cannot read hyper.{name}; pass it through scalars().")
-            return getattr(self._rule, name) if fixed else self._symbol(name)
-        value = getattr(self._rule, name)
-        if isinstance(value, tuple):
-            return tuple(self._symbol(f"{name}[{i}]") for i in range(len(value)))
-        return None if value is None else self._symbol(name)
-
-
-def _trace(rule: Rule, has_master: bool) -> Program:
-    hyper, title = _Hyper(rule), f"{type(rule).__name__}.update"
-    row_names = rule.initial_row_state()
-    columns = {name: f"state{i}" for i, name in enumerate([*rule.initial_state(), *row_names])}
-    if {"step", "master"} & set(columns):
-        raise ConfigError(f"{title}: 'step' and 'master' are taken; give the state another name.")
-    old = {n: Expr("load_row" if n in row_names else "load", label=c) for n, c in columns.items()}
-
-    param = Expr("load", label="param")
-    if has_master:
-        master = Expr("load", label="master")
-        param = ops.where(Expr("rounded", master) == param, master, param)
-    grad = Expr("load", label="grad") * (Expr("factor") * hyper.grad_scale)
-    clip = hyper._symbol("(clip)")
-    grad = ops.where(clip > 0, ops.clamp(grad, -clip, clip), grad)
-
-    state = SimpleNamespace(**old)
-    updated = rule.update(param, grad, state, hyper)
-    if not isinstance(updated, Expr):
-        raise ConfigError(f"{title} must return the element's new value, got {updated!r}.")
-    for name in vars(state).keys() - columns.keys():
-        raise ConfigError(f"{title} sets state.{name}, which initial_state() does not declare.")
-
-    held = ops.where(hyper._symbol("(fills)"), hyper._symbol("(fill)"), param)
-    updated = ops.where(Expr("active"), updated, held)
-    weights = dict.fromkeys(["param", "master"] if has_master else ["param"], updated)
-    new = {columns[name]: as_number(getattr(state, name)) for name in columns}
-    by_row = {columns[name]: new.pop(columns[name]) for name in row_names}
-    for value in by_row.values():
-        if any(node.op in ("load", "active") for node in in_order([value], stop_at="row_mean")):
-            raise ConfigError(f"{title}: row state can depend on elements only by ops.row_mean.")
-
-    last = Pass(weights | _flushed(new), row_stores=_flushed(by_row))
-    used = {node.op for node in last.nodes()}
-    row_wise = bool(by_row) or "row_mean" in used
-    first, scratch = None, tuple[str, ...]()
-    if used.intersection(_NEEDS_WHOLE_TENSOR):
-        barriers = [node for node in last.nodes() if node.op in _NEEDS_WHOLE_TENSOR]
-        if row_wise or any(_waits(argument) for node in barriers for argument in node.args):
-            raise ConfigError(f"{title}: ops.norm cannot be nested, or used with row-wise parts.")
-        first, last = _split(weights, new, barriers)
-        scratch = tuple(column for column in first.stores if column.startswith("scratch"))
-    return Program(columns, tuple(hyper._symbols), first, last, scratch, row_wise)
-
-
-def _flushed(state: dict[str, Expr]) -> dict[str, Expr]:
-    """Moments that decay into denormal numbers would slow every later step down."""
-    return {column: ops.where(abs(v) < Expr("tiny"), 0, v) for column, v in state.items()}
-
-
-def _waits(value: Expr) -> bool:
-    return any(node.op in _NEEDS_WHOLE_TENSOR for node in in_order([value]))
-
-
-def _split(
-    weights: dict[str, Expr], state: dict[str, Expr], barriers: list[Expr]
-) -> tuple[Pass, Pass]:
-    """Cut the step in two at the values that need a whole tensor.
-
-    The first pass stores the new state and the last reads it back, so the direction is recomputed
-    rather than kept. State whose old value the last pass still needs is stored there instead.
-    """
-    if barriers[0].op == "norm":
-        squares, scratch = tuple(node.args[0] for node in barriers), {}
-        known = {node: Expr("measured", label=i) for i, node in enumerate(barriers)}
-    else:
-        squares, scratch = (), {f"scratch{i}": x for i, x in enumerate(barriers[0].args)}
-        known = {barriers[0]: Expr("load", label="scratch0")}
-
-    early = {column: value for column, value in state.items() if not _waits(value)}
-    while True:
-        stored = {value: Expr("load", label=column) for column, value in early.items()}
-        late = {column: value for column, value in state.items() if column not in early}
-        stores = _substitute(weights | _flushed(late), known | stored)
-        old_loads = set(in_order(stores.values())) - set(stored.values())
-        overwritten = {node.label for node in old_loads if node.op == "load"} & early.keys()
-        if not overwritten:
-            return Pass(_flushed(early) | scratch, squares), Pass(stores)
-        early = {column: value for column, value in early.items() if column not in overwritten}
-
-
-def _substitute(stores: dict[str, Expr], replacements: dict[Expr, Expr]) -> dict[str, Expr]:
-    rebuilt = dict(replacements)
-    for node in in_order(stores.values()):
-        if node not in rebuilt:
-            rebuilt[node] = Expr(node.op, *(rebuilt[x] for x in node.args), label=node.label)
-    return {column: rebuilt[value] for column, value in stores.items()}
+def _structure(part: Any) -> Hashable:
+    """A rule's or a modifier's class and settings, with every real number made the same."""
+    reals, unseen = part.reals(), {"min_capacity", *ADDED_FIELDS.keys() & added_fields(type(part))}
+    return type(part), *(
+        (name, map_real(lambda _: 0, value) if name in reals else value)
+        for name, value in part.settings().items()
+        if name not in unseen
+    )

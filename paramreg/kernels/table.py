@@ -1,7 +1,6 @@
 """The table of addresses through which one fused call reaches any number of tensors."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,86 +8,96 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paramreg.kernels.batch import HALF_DTYPES, Batch, Inputs, Rows, Slot, compute_dtype
 from paramreg.kernels.headers import ADDRESS, DTYPE, LAYOUT, read_headers
+from paramreg.kernels.kernel import GRAD, Buffer, Kernel
+from paramreg.kernels.launcher import Launcher, Operands, Rows, StepInputs
+from paramreg.kernels.layout import HALF_DTYPES
+from paramreg.kernels.stages import Stages
+from paramreg.rules.expression import Per
 
 FUSED_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 
-# The fields of a slot's row, all int64. For a sparse gradient `size` counts its entries, `grad`
-# is the address of its values, and the next four describe the rest of it.
+# The fields of a tensor's row, all int64. The addresses of its buffers follow them.
 FIELDS = (
-    *("size", "first_index", "key0", "key1", "threshold"),
-    *("width", "order", "sources", "weights"),
-    *("grad", "param", "master", "scratch0", "scratch1"),
+    *("matrices", "height", "width", "first_index", "full_size"),  # as in Operands
+    *("scalar_row", "key0", "key1", "any_active", "last_active", "noise0", "noise1"),  # StepInputs
+    *("entries", "order", "sources", "weights"),  # a sparse gradient; GRAD points at its values
 )
 
 
-def field(name: str) -> int:
-    """The position of a field or column in a slot's row. State columns follow the fixed ones."""
-    return FIELDS.index(name) if name in FIELDS else len(FIELDS) + int(name.removeprefix("state"))
+def field(name: str | Buffer) -> int:
+    """The position of a field, or of a buffer's address, in a tensor's row."""
+    return FIELDS.index(name) if isinstance(name, str) else len(FIELDS) + name.place
 
 
-def is_fusable(slot: Slot, row_major: bool) -> bool:
-    """Whether a loop over memory meets the same element of every column at once.
+def is_fusable(operands: Operands, row_major: bool) -> bool:
+    """Whether a loop over memory meets the same element of every buffer at once.
 
-    Capacity masks and row updates also need memory order to be ``row_major`` order.
+    Kernels that use rows or an element's index also need memory order to be ``row_major`` order.
     """
-    param = slot.param
+    param, tensors = operands.param, operands.buffers.values()
     if param.dtype not in FUSED_DTYPES or param.is_meta:
         return False
-    if any(type(tensor) is not Tensor or tensor.is_neg() for tensor in slot.columns.values()):
+    if any(type(tensor) is not Tensor or tensor.is_neg() for tensor in tensors):
         return False
-    if all(tensor.is_contiguous() for tensor in slot.columns.values()):
+    if all(tensor.is_contiguous() for tensor in tensors):
         return True
     by_stride = sorted(range(param.ndim), key=param.stride, reverse=True)
     return not row_major and all(
         tensor.shape == param.shape and tensor.permute(by_stride).is_contiguous()
-        for tensor in slot.columns.values()
+        for tensor in tensors
+        if tensor.ndim
     )
 
 
-def split_into_tasks(sizes: np.ndarray, length: int) -> np.ndarray:
-    """Cut each slot's range into pieces: int64 rows of (slot, start, stop)."""
-    counts = -(-sizes // length)
-    slots = np.repeat(np.arange(len(sizes)), counts)
-    starts = (np.arange(len(slots)) - (np.cumsum(counts) - counts)[slots]) * length
-    return np.stack([slots, starts, np.minimum(starts + length, sizes[slots])], axis=1)
+def split_into_tasks(sizes: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:
+    """Cut each tensor's range into pieces of its length: int64 rows of (tensor, start, stop)."""
+    lengths = np.broadcast_to(lengths, sizes.shape)
+    counts = -(-sizes // lengths)
+    owners = np.repeat(np.arange(len(sizes)), counts)
+    starts = (np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]) * lengths[owners]
+    return np.stack([owners, starts, np.minimum(starts + lengths[owners], sizes[owners])], axis=1)
 
 
-class TableBatch(Batch):
-    """A batch with a row of ``FIELDS`` for each slot. A ``grad`` of 0 leaves the slot alone."""
+class TableLauncher(Launcher):
+    """A launcher with a row of ``FIELDS`` and addresses for each tensor."""
 
-    def __init__(self, slots: Sequence[Slot], grad_dtype: torch.dtype) -> None:
-        super().__init__(slots, grad_dtype)
-        self.dtype = slots[0].param.dtype
-        self.table = np.zeros((len(slots), len(FIELDS) + len(slots[0].columns)), np.int64)
-        self.table[:, : field("threshold")] = [
-            (slot.param.numel(), slot.first_index, *slot.mask_key) for slot in slots
+    def __init__(self, stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype):
+        super().__init__(stages, operands, grad_dtype)
+        self.table = np.zeros((len(operands), len(FIELDS) + stages.buffers), np.int64)
+        self.table[:, : field("scalar_row")] = [
+            (*each.view, each.first_index, each.full_size) for each in operands
         ]
-        self.table[:, field("width")] = [math.prod(slot.param.shape[1:]) for slot in slots]
-        for column in slots[0].columns:
-            self.set_addresses(column, [slot.columns[column] for slot in slots])
-        self._single_elements = [i for i, slot in enumerate(slots) if slot.param.numel() == 1]
+        for place in operands[0].buffers:
+            self.set_addresses(len(FIELDS) + place, [each.buffers[place] for each in operands])
+        self._single_elements = [i for i, each in enumerate(operands) if each.param.numel() == 1]
 
-    def dtype_of(self, column: str) -> torch.dtype:
-        return {"param": self.dtype, "grad": self.grad_dtype}.get(column, compute_dtype(self.dtype))
+    def dtype_of(self, buffer: Buffer) -> torch.dtype:
+        return buffer.dtype or self.grad_dtype
 
-    def set_addresses(self, column: str, tensors: Sequence[Tensor | None]) -> None:
-        self.table[:, field(column)] = [0 if t is None else t.data_ptr() for t in tensors]
+    def counts(self, kernel: Kernel) -> np.ndarray:
+        """What a dense kernel's tasks count in each tensor: rows if it needs them, else items."""
+        matrices, height, width = self.table[:, : field("first_index")].T
+        if kernel.over == Per.ELEMENT:
+            return matrices * height * (np.sign(width) if kernel.by_rows else width)
+        return matrices * width if kernel.over == Per.COLUMN else np.ones_like(width)
+
+    def set_addresses(self, position: int, tensors: Sequence[Tensor | None]) -> None:
+        self.table[:, position] = [0 if t is None else t.data_ptr() for t in tensors]
 
     @functools.cached_property
     def _plain_headers(self) -> np.ndarray | None:
         """Those of gradients that are laid out like their parameters, addresses apart."""
-        params = [slot.param for slot in self.slots]
+        params = [each.param for each in self.operands]
         headers = read_headers([params[0].new_empty(0, dtype=self.grad_dtype), *params])
         if headers is not None:
             headers[1:, DTYPE] = headers[0, DTYPE]
         return None if headers is None else headers[1:]
 
-    def take_if_plain(self, grads: list[Any]) -> np.ndarray | None:
+    def take_if_plain(self, grads: list[Any]) -> bool:
         expected, found = self._plain_headers, read_headers(grads)
         if expected is None or found is None:
-            return None
+            return False
         present = found[:, DTYPE] != 0
         differs = (found[:, DTYPE] != expected[:, DTYPE]) | (
             found[:, LAYOUT] != expected[:, LAYOUT]
@@ -97,28 +106,36 @@ class TableBatch(Batch):
         # Autograd can give a single element a lazy minus sign, which no header shows.
         negated = any(grads[i].is_neg() for i in self._single_elements if present[i])
         if negated or (present & (differs | freed)).any():
-            return None
-        self.grads, self.table[:, field("grad")] = grads, found[:, ADDRESS]
-        return present
+            return False
+        self.grads, self.present, self.table[:, field(GRAD)] = grads, present, found[:, ADDRESS]
+        return True
 
     def take_gradients(self, grads: Sequence[Any]) -> None:
         """Take dense gradients, copying any that is not laid out like its parameter."""
-        self.grads = [
-            None if grad is None else _laid_out_like(slot.param, grad)
-            for grad, slot in zip(grads, self.slots, strict=True)
+        pairs = zip(grads, self.operands, strict=True)
+        super().take_gradients(
+            [None if g is None else _laid_out_like(o.param, g) for g, o in pairs]
+        )
+        self.set_addresses(field(GRAD), self.grads)
+
+    def take_rows(self, grads: Sequence[Rows | None]) -> np.ndarray:
+        """Take sparse gradients, and return how many entries each has."""
+        Launcher.take_gradients(self, grads)
+        for name, part in (GRAD, "values"), ("sources", "sources"), ("weights", "weights"):
+            self.set_addresses(field(name), [rows and getattr(rows, part) for rows in grads])
+        self.table[:, field("entries")] = [
+            0 if rows is None else len(rows.indices) for rows in grads
         ]
-        self.set_addresses("grad", self.grads)
+        return self.table[:, field("entries")].copy()
 
-    def point_at_rows(self, grads: Sequence[Rows | None]) -> np.ndarray:
-        """Enter the addresses of sparse gradients, and return how many entries each has."""
-        for column, part in ("grad", "values"), ("sources", "sources"), ("weights", "weights"):
-            self.set_addresses(column, [rows and getattr(rows, part) for rows in grads])
-        return np.array([0 if rows is None else len(rows.indices) for rows in grads], np.int64)
-
-    def take_inputs(self, inputs: Inputs) -> None:
-        self.table[:, field("threshold")] = inputs.thresholds
-        for column, tensors in inputs.scratch.items():
-            self.set_addresses(column, tensors)
+    def take_inputs(self, kernel: Kernel, inputs: StepInputs) -> None:
+        """Enter in the table what the kernel reads of this step's inputs."""
+        self.table[:, field("scalar_row")] = inputs.scalar_rows
+        for name in kernel.words:
+            self.table[:, field(name)] = inputs.words[name]
+        for buffer in kernel.buffers:
+            if buffer.place in inputs.temporaries:
+                self.set_addresses(field(buffer), inputs.temporaries[buffer.place])
 
 
 def _laid_out_like(param: Tensor, grad: Tensor) -> Tensor:

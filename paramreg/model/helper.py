@@ -16,11 +16,11 @@ from paramreg.model.scopes import Entered, PerThread
 from paramreg.model.store import LOCK, Request, Store, find
 from paramreg.model.values import as_initializer
 from paramreg.registry import ParamInfo, Registry
+from paramreg.registry.attachment import attach
 from paramreg.registry.init import Initializer
 from paramreg.registry.modules import Scope
 from paramreg.registry.names import as_tags, dotted, is_within, join
 from paramreg.registry.policies import check_rule
-from paramreg.registry.records import ATTRIBUTE
 from paramreg.rules import Rule
 
 M = TypeVar("M", bound=nn.Module)
@@ -59,7 +59,7 @@ class ModelHelper(Scope):
         self._function = forward
         self._threads = PerThread()
         self._store: Store = param_model._store if param_model else Store(self)
-        vars(self)[ATTRIBUTE] = self._store.registry
+        attach(self, self._store.registry)
         if param_model:
             for holder in ("_parameters", "_buffers", "_modules"):
                 vars(self)[holder] = vars(param_model)[holder]

@@ -135,8 +135,7 @@ class _Lookup(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             weights_grad = (table[indices] * values[rows.bags()]).sum(1).to(weights.dtype)
         if ctx.needs_input_grad[0]:
-            has_optimizer = ctx.info.holder is not None and ctx.info.holder() is not None
-            if has_optimizer and _accumulates(ctx.next_functions[0][0]):
+            if ctx.info.has_optimizer and _accumulates(ctx.next_functions[0][0]):
                 ctx.info.row_gradients.append(rows)
             else:  # for torch.autograd.grad, or another optimizer, which looks in table.grad
                 table_grad = rows.to_sparse(table)

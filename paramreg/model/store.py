@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from paramreg.errors import RegistryError, suggest
+from paramreg.kernels.layout import master_format
 from paramreg.model.rehearsal import Rehearsal, protect
 from paramreg.model.scopes import Frame
 from paramreg.model.values import Fetcher, draw
 from paramreg.registry import ParamInfo, Registry, init
-from paramreg.registry.modules import Scope, Slot, class_names, slots, unwrap
+from paramreg.registry.modules import Scope, TensorPlace, class_names, tensor_places, unwrap
 from paramreg.registry.names import join
 from paramreg.registry.records import Records
 from paramreg.registry.tensors import HALF_DTYPES
@@ -89,9 +90,14 @@ class Store:
             protect(owner, leaf)
         else:
             owner.register_parameter(leaf, nn.Parameter(value.to(dtype)))
-        info = self.records.enter(Slot(name, getattr(owner, leaf), computed, self._around(name)))
+        info = self.records.enter(
+            TensorPlace(name, getattr(owner, leaf), computed, self._around(name))
+        )
         if dtype in HALF_DTYPES and not computed:
-            info.master, info.param.grad_dtype = value, torch.float32
+            info.param.grad_dtype = torch.float32
+            info.value.adopt(value)
+            if rule is not None:
+                info.value.convert(master_format(rule, dtype))
         info.declare_roles(request.roles)
         info.declare_tags(tags)
         info.unfilled = unfilled
@@ -181,9 +187,9 @@ class Store:
                 f"{name!r} is already a {type(mounted).__name__}, and this "
                 f"{type(module).__name__} is not of the same form. Give it another name."
             )
-        for slot in slots(module):
-            if info := self.records.by_key.get(join(name, slot.key)):
-                self._note_use(info, join(name, slot.key), join(written, slot.key), build)
+        for place in tensor_places(module):
+            if info := self.records.by_key.get(join(name, place.key)):
+                self._note_use(info, join(name, place.key), join(written, place.key), build)
 
     def _mount(self, name: str, module: nn.Module, frame: Frame) -> None:
         self._check_new(name)
@@ -196,8 +202,8 @@ class Store:
         owner.add_module(leaf, module)
         if not self.training:
             module.eval()
-        for slot in slots(module, name, self._around(name)):
-            self.records.enter(slot)
+        for place in tensor_places(module, name, self._around(name)):
+            self.records.enter(place)
         for inner, rule in rules.items():
             self._give_rule(self.records.by_key[join(name, inner.name)], rule, frame, False)
         protect(module)
@@ -259,7 +265,9 @@ _BLANK = Scope()
 
 
 def _outline(module: nn.Module) -> tuple[type, list[tuple[str, torch.Size]]]:
-    return type(unwrap(module)), [(slot.key, slot.tensor.shape) for slot in slots(module)]
+    return type(unwrap(module)), [
+        (place.key, place.tensor.shape) for place in tensor_places(module)
+    ]
 
 
 def find(root: nn.Module, name: str) -> Tensor | nn.Module | None:

@@ -1,5 +1,19 @@
 """The optimizer that reads a registry and runs each parameter's own rule."""
 
-from paramreg.optim.optimizer import RegistryOptimizer, carry_over
+from paramreg.optim.for_trainers import (
+    carry_over,
+    has_averages,
+    minimize_reducing,
+    optimizer_for,
+    share_matrix_work,
+)
+from paramreg.optim.optimizer import RegistryOptimizer
 
-__all__ = ["RegistryOptimizer", "carry_over"]
+__all__ = [
+    "RegistryOptimizer",
+    "carry_over",
+    "has_averages",
+    "minimize_reducing",
+    "optimizer_for",
+    "share_matrix_work",
+]

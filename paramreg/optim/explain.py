@@ -3,11 +3,17 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from paramreg.kernels.layout import HALF_DTYPES, compute_dtype
+from paramreg.optim.checks import Resolver
 from paramreg.registry import ParamInfo
-from paramreg.registry.tensors import HALF_DTYPES
+from paramreg.registry.decisions import Decision
+from paramreg.rules import Rule
 
 Row = dict[str, Any]
 
@@ -15,31 +21,56 @@ _NUMBER = re.compile(r"(?<![0-9])([0-9]+)(?=\.|$)")
 _INDENT = "  "
 
 
-def describe(registry: Iterable[ParamInfo]) -> list[Row]:
-    """A JSON-able row for each record. Sizes are worked out from shapes, for whole tensors."""
-    texts: dict[int, str] = {}
-    return [_row(info, texts) for info in registry]
+def describe(
+    registry: Iterable[ParamInfo], decisions: Mapping[ParamInfo, Decision] | None = None
+) -> list[Row]:
+    """A JSON-able row for each record, under its own decision or under the given one.
+
+    Sizes are worked out from shapes, for full tensors.
+    """
+    texts, resolver = dict[int, str](), Resolver()
+    rows = []
+    for info in registry:
+        decision = (
+            decisions[info] if decisions else info.decision._replace(frozen=not info.trainable)
+        )
+        rule, param, trains = decision.rule, info.param, not (decision.frozen or info.computed)
+        if rule is not None and id(rule) not in texts:
+            texts[id(rule)] = repr(rule)
+        master_bytes, state_bytes = info.value.master_bytes, 0
+        if rule is not None and trains:
+            own, layout, _ = resolver.method(info, rule)
+            master_bytes, state_bytes = (
+                layout.master_bytes,
+                layout.state_bytes + _foreign_bytes(own, param),
+            )
+        elif trains and param.dtype in HALF_DTYPES:
+            master_bytes = master_bytes or 4 * param.numel()
+        rows.append(
+            {
+                "name": info.name,
+                "aliases": list(info.aliases),
+                "shape": list(info.shape),
+                "dtype": str(param.dtype).removeprefix("torch."),
+                "tags": sorted(info.declared_tags | decision.added_tags),
+                "trainable": trains,
+                "rule": None if rule is None else texts[id(rule)],
+                "decided_by": ", ".join(decision.reasons) or ("" if rule is None else "declared"),
+                "weight_bytes": param.numel() * param.element_size(),
+                "master_bytes": master_bytes,
+                "state_bytes": state_bytes,
+            }
+        )
+    return rows
 
 
-def _row(info: ParamInfo, texts: dict[int, str]) -> Row:
-    rule, param, shape = info.optimizer, info.param, list(info.shape)
-    if rule is not None and id(rule) not in texts:
-        texts[id(rule)] = repr(rule)
-    has_master = info.master is not None or (info.trainable and param.dtype in HALF_DTYPES)
-    state = rule.state_elements(shape) if rule is not None and info.trainable else 0
-    return {
-        "name": info.name,
-        "aliases": list(info.aliases),
-        "shape": shape,
-        "dtype": str(param.dtype).removeprefix("torch."),
-        "tags": sorted(info.tags),
-        "trainable": info.trainable,
-        "rule": None if rule is None else texts[id(rule)],
-        "decided_by": info.decided_by or ("" if rule is None else "declared"),
-        "weight_bytes": param.numel() * param.element_size(),
-        "master_bytes": param.numel() * 4 * has_master,
-        "state_bytes": state * max(param.element_size(), 4),
-    }
+def _foreign_bytes(rule: Rule, param: Tensor) -> int:
+    """The size of the state that a wrapped torch optimizer makes for itself."""
+    if not rule.foreign_prefix:
+        return 0
+    like = torch.empty(param.shape, dtype=compute_dtype(param.dtype), device="meta")
+    state = rule.example_state(like).values()
+    return sum(value.nbytes for value in state if isinstance(value, Tensor) and value.ndim)
 
 
 def render(rows: list[Row], width: int = 100) -> str:

@@ -1,18 +1,21 @@
 """Bringing a parameter's sparse gradients, from all their sources, into one form."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from paramreg.kernels.batch import Rows, Slot, compute_dtype
-from paramreg.registry import ParamInfo
+from paramreg.kernels.eager import summed_rows
+from paramreg.kernels.launcher import Operands, Rows
+from paramreg.kernels.layout import compute_dtype
+from paramreg.registry.row_gradients import RowGradient
 
 
-def sparse_rows(info: ParamInfo, grad: Tensor | None) -> Rows:
-    """The rows that wait on the record, and those of ``grad``, a sparse COO tensor or None."""
-    dtype, width = compute_dtype(info.param.dtype), math.prod(info.shape[1:])
-    parts = [Rows(r.indices, r.values, r.bags(), r.weights, True) for r in info.row_gradients]
+def sparse_rows(param: Tensor, waiting: Sequence[RowGradient], grad: Tensor | None) -> Rows:
+    """The rows that wait on a record, and those of ``grad``, a sparse COO tensor or None."""
+    dtype, width = compute_dtype(param.dtype), math.prod(param.shape[1:])
+    parts = [Rows(r.indices, r.values, r.bags(), r.weights, True) for r in waiting]
     if grad is not None:
         parts.append(_rows_of_coo(grad))
     parts = [
@@ -28,19 +31,14 @@ def sparse_rows(info: ParamInfo, grad: Tensor | None) -> Rows:
     return parts[0] if len(parts) == 1 else _joined(parts)
 
 
-def every_row(grad: Tensor, dtype: torch.dtype) -> Rows:
-    """A dense gradient, for a rule that works row by row."""
-    grad = torch.atleast_1d(grad)
-    values = grad.to(compute_dtype(dtype)).reshape(len(grad), math.prod(grad.shape[1:]))
-    return Rows(torch.arange(len(grad), device=grad.device), values.contiguous(), in_range=True)
-
-
-def dense_sum(slot: Slot, grad: Tensor | None, rows: Rows) -> Tensor:
+def dense_sum(operands: Operands, grad: Tensor | None, rows: Rows) -> Tensor:
     """A new dense tensor: ``rows`` added to ``grad``, if there is one."""
-    slot.check_rows(rows)
-    total = rows.values.new_zeros(slot.param.shape)
+    operands.check_rows(rows)
+    total = rows.values.new_zeros(operands.param.shape)
     if grad is not None:
         total.copy_(grad)
+    if not total.is_cpu:  # where index_add_ adds repeated rows in any order
+        rows = summed_rows(operands, rows)
     matrix = total.view(math.prod(total.shape[:1]), rows.values.shape[1])
     matrix.index_add_(0, rows.indices, rows.expanded())
     return total
@@ -51,7 +49,8 @@ def _rows_of_coo(grad: Tensor) -> Rows:
     if grad.sparse_dim() == 1:
         return Rows(indices[0], values)
     if grad.sparse_dim() == 0:
-        return every_row(grad.to_dense(), grad.dtype)
+        dense = torch.atleast_1d(grad.to_dense())
+        return Rows(torch.arange(len(dense), device=dense.device), dense, in_range=True)
     touched, position = indices[0].unique(return_inverse=True)
     rows = values.new_zeros(len(touched), *grad.shape[1:])
     return Rows(touched, rows.index_put_((position, *indices[1:]), values, accumulate=True))

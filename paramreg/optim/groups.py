@@ -8,7 +8,8 @@ from typing import Any
 
 from paramreg.registry import ParamInfo
 from paramreg.rules import Rule
-from paramreg.rules.base import is_scheduled, map_real
+from paramreg.rules.fields import added_fields
+from paramreg.rules.hyperparameters import is_scheduled, map_real
 
 # Where a group's saved form keeps all that its fields do not show.
 RECORD_KEY = "paramreg"
@@ -69,7 +70,8 @@ class Groups:
             if rule is not self._shown_rules[i][0] or anew:
                 reals = rule.reals()
                 self._shown_rules[i] = rule, [key for key in reals if is_scheduled(reals[key])]
-                plain = {k: v for k, v in rule.settings().items() if not is_scheduled(v)}
+                hidden, settings = added_fields(type(rule)), rule.settings().items()
+                plain = {k: v for k, v in settings if not (is_scheduled(v) or k in hidden)}
                 shown.update({k: v + 0.0 if type(v) is float else v for k, v in plain.items()})
                 group.update({key: shown[key] for key in plain})
             for key in self._shown_rules[i][1]:

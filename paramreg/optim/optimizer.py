@@ -1,28 +1,33 @@
 """``RegistryOptimizer``: one ``torch.optim.Optimizer`` that runs each parameter's own rule."""
 
+import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from paramreg.errors import ConfigError, RegistryError, list_names
+from paramreg.errors import ConfigError, RegistryError, TrainingError, list_names
 from paramreg.kernels import capacity
 from paramreg.kernels.backends import check_backend
-from paramreg.kernels.program import program_for
 from paramreg.optim import explain, saved_state
+from paramreg.optim.averaging import averages_shown, averaging_entries
+from paramreg.optim.checks import check_decisions
+from paramreg.optim.entries import Entries
 from paramreg.optim.groups import Groups
-from paramreg.optim.holdings import Holdings
+from paramreg.optim.in_backward import BackwardUpdates, Reducer
+from paramreg.optim.launch_plan import LaunchPlan
 from paramreg.optim.loss_scale import LossScale
 from paramreg.optim.outcome import StepOutcome
-from paramreg.optim.plan import Plan
-from paramreg.optim.state import check_trainable
 from paramreg.registry import LayerDecay, ParamInfo, Policy, Registry
-from paramreg.registry.policies import assign
+from paramreg.registry.decisions import Decision
+from paramreg.registry.policies import decide
 from paramreg.registry.registry import registry_of, require_shapes
+from paramreg.registry.tensors import is_sharded
 from paramreg.rules import Rule
 from paramreg.schedules import is_number
 
@@ -39,12 +44,15 @@ class RegistryOptimizer(torch.optim.Optimizer):
         max_grad_norm: Clip the gradients to this global norm, and skip a step if it is not finite.
         loss_scale: A fixed factor or ``"dynamic"``; then use ``optimizer.backward(loss)``.
         backend: ``"auto"``, ``"torch"``, ``"numba"`` or ``"triton"``.
-        seed: Chooses the capacity masks.
+        seed: Chooses the capacity masks, and the random bits with which narrow formats round.
 
     Attributes:
-        registry: The model's registry, whose records hold the rules in force.
+        registry: The model's records, with this optimizer's own rules.
         last_step: ``skipped``, ``grad_norm`` and ``loss_scale`` of the latest step.
     """
+
+    _replicas: dist.ProcessGroup | None = None  # ranks that share the work of matrix stages
+    _shows_averages = False
 
     def __init__(
         self,
@@ -57,31 +65,45 @@ class RegistryOptimizer(torch.optim.Optimizer):
         backend: str = "auto",
         seed: int = 0,
     ) -> None:
+        registry = registry_of(model)
+        if all(info.computed for info in registry):
+            raise ConfigError("The model has no parameters. Call build() on a ModelHelper first.")
+        require_shapes(registry)
+        decisions = decide(registry, default, policies)
+        self._set_up(registry, decisions, max_grad_norm, loss_scale, backend, seed)
+
+    def _set_up(
+        self,
+        registry: Registry,
+        decisions: Mapping[ParamInfo, Decision],
+        max_grad_norm: float | None = None,
+        loss_scale: float | Literal["dynamic"] | None = None,
+        backend: str = "auto",
+        seed: int = 0,
+    ) -> None:
         if max_grad_norm is not None and not (is_number(max_grad_norm) and max_grad_norm > 0):
             raise ConfigError(f"max_grad_norm must be None or positive, got {max_grad_norm!r}.")
         if isinstance(seed, bool) or not isinstance(seed, int | np.integer):
             raise ConfigError(f"seed must be a whole number, got {seed!r}.")
-        self.registry = registry_of(model)
         self._max_grad_norm, self._backend = max_grad_norm, backend
         self._counters = saved_state.Counters(0, int(seed), LossScale.from_setting(loss_scale))
-        self._held = Holdings(self.registry)
-        if not self._held.infos:
-            raise ConfigError("The model has no parameters. Call build() on a ModelHelper first.")
-        for device in {info.param.device for info in self._held.infos}:
+        for device in {info.param.device for info in registry if not info.computed}:
             check_backend(backend, device)
-        require_shapes(self.registry)
-        self._held.hold(self._held.infos)
-        assign(self.registry, default, policies, fresh=True, check=self._checker())
-        self.registry.seal()
+        check_decisions(decisions, 0)
 
+        self._entries = Entries(registry, decisions)
+        self._entries.attach(self)
+        self._entries.put_in_force(decisions)
+        self.registry: Registry = self._entries.registry
         self.last_step = StepOutcome(self.loss_scale)
-        self._groups = Groups(self._held.infos)
-        self._plan: Plan | None = None
+        self._groups = Groups(self._entries.infos)
+        self._plan: LaunchPlan | None = None
         self._unconfirmed = False
         groups = self._groups.make(0)
         shared_keys = ("lr", "weight_decay", "betas", "momentum")
         super().__init__(groups, {key: g[key] for g in groups for key in shared_keys if key in g})
-        self._held.conform(self.state)
+        self._catch_up()
+        self.registry.seal()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Refused: the groups are fixed. Use ``apply`` to unfreeze, or make a new optimizer."""
@@ -106,7 +128,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
     @property
     def _step_supports_amp_scaling(self) -> bool:
         """GradScaler asks this just before it steps, having unscaled only what is in ``p.grad``."""
-        if waiting := [info.name for info in self._held.infos if info.row_gradients]:
+        if waiting := [info.name for info in self._entries.infos if info.row_gradients]:
             raise ConfigError(
                 f"GradScaler cannot see the sparse gradients of {list_names(waiting)}. "
                 "Use loss_scale='dynamic' instead, or sparse=False."
@@ -131,72 +153,133 @@ class RegistryOptimizer(torch.optim.Optimizer):
         """
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        # Dynamo has nothing to gain here. It is slow to import, so ask only if it is loaded.
-        step = self._step_outside_dynamo if "torch._dynamo" in sys.modules else self._step
-        step(grad_factor)
+        self._outside_dynamo(self._step, grad_factor)
         return loss
+
+    def minimize(self, loss: Tensor, *, grad_factor: float | Tensor = 1.0) -> None:
+        """``backward``, ``step`` and ``zero_grad`` in one, with the same result in less memory.
+
+        Each parameter is updated as soon as its gradient is complete, and that gradient is freed.
+        If the backward pass raises midway, the parameters that were updated by then stay so.
+        """
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            replicated = [i for i in self._entries.infos if i.trainable and not is_sharded(i.param)]
+            if replicated:
+                raise ConfigError(
+                    f"minimize would update {list_names((i.name for i in replicated), most=3)} "
+                    "before their gradients are reduced over the ranks. Shard the model with "
+                    "fully_shard, use paramreg's Trainer, or call backward() and step()."
+                )
+        self._outside_dynamo(self._minimize, loss, grad_factor, None)
+
+    @staticmethod
+    def _outside_dynamo(method: Callable[..., None], *arguments: Any) -> None:
+        """Dynamo has nothing to gain here. It is slow to import, so ask only if it is loaded."""
+        (_call_outside_dynamo if "torch._dynamo" in sys.modules else _call)(method, *arguments)
 
     @torch.inference_mode(False)
     @torch.no_grad()
     def _step(self, grad_factor: float | Tensor) -> None:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-            raise ConfigError(
-                "step() cannot be captured in a CUDA graph, which would freeze its schedules and "
-                "step counts. Capture the forward and backward passes only."
-            )
-        plan = self._current_plan()
+        """All that can fail comes before the first write, and all counting after the last."""
+        plan = self._prepared_plan()
         try:
-            if not plan.take_gradients():
-                plan = self._current_plan(anew=True)
-                plan.take_gradients()
-            self._update(plan, grad_factor)
+            for group in plan.groups:
+                group.take_gradients()
+            factor, outcome, is_deferred = self._scaled_and_clipped(plan, grad_factor)
+            skipped = not is_deferred and outcome.skipped
+            if not skipped:
+                plan.update(plan.groups, factor, self._replicas)
         finally:
-            plan.release_gradients()
-        self._held.drop_row_gradients()
-        self._groups.show(self.param_groups, self._counters.updates)
+            for group in plan.groups:
+                group.release_gradients()
+        self._unconfirmed = is_deferred
+        self._count(outcome, skipped)
+        self._entries.mark_rows_applied()
 
-    _step_outside_dynamo = torch._disable_dynamo(_step)
+    def _minimize(self, loss: Tensor, grad_factor: float | Tensor, reduce: Reducer | None) -> None:
+        if self._max_grad_norm is not None or self._counters.loss_scale.enabled:
+            raise ConfigError(
+                "minimize cannot use max_grad_norm or loss_scale, which need all gradients before "
+                "the first update. Clip each tensor with modifiers.ClipNorm, and use bfloat16, "
+                "which needs no loss scale."
+            )
+        with torch.no_grad():
+            updates = BackwardUpdates(
+                self._prepared_plan(), float(grad_factor), self._replicas, reduce
+            )
+        try:
+            updates.run(loss)
+        except BaseException:
+            if updates.began:
+                self._count(StepOutcome(1.0), skipped=False)
+            raise
+        self._count(StepOutcome(1.0), skipped=False)
+        self.zero_grad()
+        self._opt_called = True  # or torch's schedulers warn that step() was not called
 
-    def _update(self, plan: Plan, grad_factor: float | Tensor) -> None:
+    def _scaled_and_clipped(
+        self, plan: LaunchPlan, grad_factor: float | Tensor
+    ) -> tuple[float | Tensor, StepOutcome, bool]:
+        """The factor on all gradients, the outcome, and whether only the device knows that yet."""
         scale = self._counters.loss_scale
-        for unit in plan.units:
-            unit.prepare(self._counters.updates)
         on_device = plan.skips_on_device and not scale.enabled
         stays = on_device and isinstance(grad_factor, Tensor) and not grad_factor.is_cpu
         factor: Any = (grad_factor if stays else float(grad_factor)) / scale.value
-        norm: Any = None
-        if scale.enabled or self._max_grad_norm is not None:
-            norm = plan.gradient_norm() * abs(factor)
-            limit = self._max_grad_norm or math.inf
-            if on_device:
-                clipped = factor * (limit / (norm + _CLIP_EPS)).clamp(max=1)
-                factor = torch.where(norm.isfinite(), clipped, math.nan)
-            else:
-                norm = norm.item()
-                factor *= min(1, limit / (norm + _CLIP_EPS))
-        self.last_step = StepOutcome(scale.value, norm)
-        self._unconfirmed = isinstance(norm, Tensor)
-        skipped = not self._unconfirmed and self.last_step.skipped
-        scale.observe(skipped)
-        if not skipped:
-            plan.update(factor)
-            self._counters.updates += 1
+        if not scale.enabled and self._max_grad_norm is None:
+            return factor, StepOutcome(scale.value), False
+        norm: Any = plan.gradient_norm() * abs(factor)
+        limit = self._max_grad_norm or math.inf
+        if on_device:
+            clipped = factor * (limit / (norm + _CLIP_EPS)).clamp(max=1)
+            factor = torch.where(norm.isfinite(), clipped, math.nan)
+        else:
+            norm = norm.item()
+            factor *= min(1, limit / (norm + _CLIP_EPS))
+        return factor, StepOutcome(scale.value, norm), on_device
+
+    def _count(self, outcome: StepOutcome, skipped: bool) -> None:
+        self.last_step = outcome
+        self._counters.loss_scale.observe(skipped)
+        self._counters.updates += not skipped
+        self._groups.show(self.param_groups, self._counters.updates)
+
+    @contextlib.contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Within the block, weights that have an average are that average: evaluate or save them.
+
+        It holds a copy of those weights meanwhile, and then restores every bit.
+        """
+        self._catch_up()
+        with contextlib.ExitStack() as stack:
+            if not self._shows_averages and averaging_entries(self._entries):
+                stack.enter_context(averages_shown(self._entries, self.updates))
+                stack.callback(setattr, self, "_shows_averages", False)
+                self._shows_averages = True
+            yield
+
+    def _require_trained_weights(self, action: str) -> None:
+        if self._shows_averages:
+            raise TrainingError(
+                f"The optimizer cannot {action} inside `with optimizer.averaged()`."
+            )
 
     def _confirm_last_step(self) -> None:
         """A GPU skips a step by itself. The host did not wait, so it takes its counts back now."""
         if self._unconfirmed and self._plan is not None and self.last_step.skipped:
             self._counters.updates -= 1
-            for unit in self._plan.units:
-                unit.steps -= unit.present
+            for group in self._plan.groups:
+                group.steps -= group.present
         self._unconfirmed = False
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop or zero the gradients, and drop the sparse ones that wait on the records."""
-        self._follow_model()
-        self._held.drop_row_gradients()
+        if self._entries.follow_model():
+            self._drop_plan()
+            self._catch_up()
+        self._entries.drop_row_gradients()
         if set_to_none:
-            for info in self._held.infos:
-                info.param.grad = None
+            for entry in self._entries:
+                entry.key.grad = None
         else:
             super().zero_grad(set_to_none=False)
 
@@ -209,12 +292,13 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self.registry.select(**selector)  # refuses what is not a selector's field
         self._reassign([Policy(set=values, **selector)], "update_hyper_parameters")
 
-    def _reassign(self, policies: Iterable[Policy | LayerDecay], source: str) -> None:
+    def _reassign(self, policies: Iterable[Policy | LayerDecay], labels: str) -> None:
         self._catch_up()
-        check = self._checker()
-        assign(self.registry, None, policies, fresh=False, check=check, source=source)
-        if not (self._plan and self._held.same_kinds() and self._plan.holds(self.state)):
-            self._held.conform(self.state)
+        self._require_trained_weights("change its rules")
+        decisions = decide(self.registry, None, policies, fresh=False, labels=labels)
+        check_decisions(decisions, self.updates)
+        self._entries.put_in_force(decisions)
+        self._catch_up()
         self._groups.show(self.param_groups, self.updates)
 
     def capacity_mask(self, name: str) -> Tensor:
@@ -231,12 +315,14 @@ class RegistryOptimizer(torch.optim.Optimizer):
     def active_share(self) -> float:
         """The expected share of trainable elements inside the next step's capacity masks."""
         self._catch_up()
-        rules = {id(info.optimizer): info.optimizer for info in self._held.infos if info.trainable}
+        rules = {
+            id(info.optimizer): info.optimizer for info in self._entries.infos if info.trainable
+        }
         current: dict[int, Any] = {
             key: rule.at(self.updates) for key, rule in rules.items() if rule
         }
         active = total = 0.0
-        for info in self._held.infos:
+        for info in self._entries.infos:
             if info.trainable and id(info.optimizer) in current:
                 rule, size = current[id(info.optimizer)], info.param.numel()
                 active += max(rule.capacity_ratio * size, min(rule.min_capacity, size))
@@ -252,11 +338,11 @@ class RegistryOptimizer(torch.optim.Optimizer):
         """Torch's standard form. As there, its large tensors are the live ones, not copies."""
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
+        self._require_trained_weights("be saved")
         self._catch_up()
-        self._held.conform(self.state)
         self._groups.show(self.param_groups, self.updates)
         saved = saved_state.write(
-            self.state, self.param_groups, self._groups.members, self._counters
+            self._entries, self.param_groups, self._groups.members, self._counters
         )
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
@@ -268,20 +354,18 @@ class RegistryOptimizer(torch.optim.Optimizer):
         """Restore state, rules, frozen flags and counters by name, as copies; all or nothing."""
         for hook in self._optimizer_load_state_dict_pre_hooks.values():
             state_dict = hook(self, dict(state_dict)) or state_dict
-        self._follow_model()
-        self._confirm_last_step()
-        parameters, counters = saved_state.read(state_dict, self.registry, self._held.infos)
-        self._held.conform(self.state)
-        saved_state.restore(parameters, self.state)
-        self._held.claim()
+        self._require_trained_weights("be loaded")
+        self._catch_up(take_writes=False)
+        parameters, counters = saved_state.read(state_dict, self._entries)
+        self._drop_plan()
+        saved_state.restore(parameters, self._entries, self.state)
         if counters is None:
             steps = [int(saved.state.get("step", 0)) for saved in parameters.values()]
             self._counters.updates = max(steps, default=0)
         else:
             self._counters.updates, self._counters.seed = counters.updates, counters.seed
             self._counters.loss_scale.resume(counters.loss_scale)
-        self._held.conform(self.state)
-        self._plan = None
+        self._catch_up(take_writes=False)
         saved_groups = [
             parameters[m[0]].group if m[0] in parameters else {} for m in self._groups.members
         ]
@@ -295,59 +379,55 @@ class RegistryOptimizer(torch.optim.Optimizer):
         own = {
             k: v for k, v in vars(self).items() if k != "step" and not k.startswith("_optimizer_")
         }
-        return own | {"_plan": None}
+        return own | {"_plan": None, "_replicas": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        if "_held" in state:  # pickled by release 0.1.0
+            self._entries = Entries(self.registry, vars(self).pop("_held").decisions())
+            self.registry = self._entries.registry
         if "_groups" in state:
-            self._held.take_back()
+            self._entries.attach(self)
+            self._groups.rebind(self.param_groups, self._entries.infos)
             self._groups.show(self.param_groups, self._counters.updates, anew=True)
 
-    def _checker(self) -> Callable[[ParamInfo, Rule | None, bool], None]:
-        """Finds what is wrong with a rule when it is given, not at the first step."""
-        checked: dict[int, Rule] = {}
-
-        def check(info: ParamInfo, rule: Rule | None, trainable: bool) -> None:
-            if trainable:
-                check_trainable(info, rule)
-            if rule is not None and id(rule) not in checked:
-                checked[id(rule)] = rule
-                program_for(rule, has_master=False).scalars(rule.at(self._counters.updates), 1)
-
-        return check
-
-    def _catch_up(self) -> None:
-        """Take in all that happened outside since the last call."""
+    def _drop_plan(self) -> None:
         self._confirm_last_step()
-        self._follow_model()
-        self._groups.take_writes(self.param_groups)
+        self._plan = None
+        self._groups.rebind(self.param_groups, self._entries.infos)
 
-    def _follow_model(self) -> None:
-        if self._held.follow_model():
-            self._confirm_last_step()
-            self._plan = None
-            self._groups.rebind(self.param_groups, self._held.infos)
-            self._held.conform(self.state)
+    def _catch_up(self, take_writes: bool = True) -> None:
+        """Take in what has happened to the model, the groups and the state since the last call."""
+        self._confirm_last_step()
+        if self._entries.follow_model():
+            self._drop_plan()
+        if take_writes:
+            self._groups.take_writes(self.param_groups)
+        if self._plan is None or not self._plan.holds(self.state):
+            self._plan = None  # which frees the tensors that are about to be converted
+            self._entries.fit(self.state)
 
-    def _current_plan(self, anew: bool = False) -> Plan:
+    def _prepared_plan(self) -> LaunchPlan:
+        self._require_trained_weights("take a step")
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise ConfigError(
+                "step() cannot be captured in a CUDA graph, which would freeze its schedules and "
+                "step counts. Capture the forward and backward passes only."
+            )
         self._catch_up()
-        if anew or self._plan is None or not self._plan.holds(self.state):
-            unfilled = [info.name for info in self.registry if info.unfilled]
-            if unfilled:
+        if self._plan is None:
+            if unfilled := [info.name for info in self.registry if info.unfilled]:
                 raise RegistryError(
                     f"{list_names(unfilled, most=20)} wait for external values. Load them first, "
                     "for example with load_weights."
                 )
-            self._plan = None
-            self._held.conform(self.state)
-            self._plan = Plan(self._held.infos, self.state, self._backend, self._counters.seed)
+            self._plan = LaunchPlan(self._entries, self.state, self._backend, self._counters.seed)
+        self._plan.prepare(self._counters.updates)
         return self._plan
 
 
-def carry_over(old: RegistryOptimizer, new: RegistryOptimizer) -> None:
-    """Move the counters, and the state of each parameter whose name, shape and rule class stay."""
-    new._held.take_back()
-    new._counters.updates = old.updates
-    new._counters.loss_scale.resume(old._counters.loss_scale)
-    new._held.inherit(new.state, old._held, old.state)
-    new._groups.show(new.param_groups, new.updates)
+def _call(method: Callable[..., None], *arguments: Any) -> None:
+    method(*arguments)
+
+
+_call_outside_dynamo = torch._disable_dynamo(_call)

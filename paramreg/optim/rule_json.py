@@ -1,5 +1,6 @@
 """Rules and schedules as JSON. Reading one imports nothing and runs only loaded classes."""
 
+import itertools
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,32 +10,45 @@ import torch
 
 from paramreg.errors import CheckpointError
 from paramreg.rules import RULES, Rule, TorchRule
+from paramreg.rules.fields import added_fields
+from paramreg.rules.hyperparameters import Hyperparameters
+from paramreg.rules.modifier import Modifier
+from paramreg.rules.modifiers import MODIFIERS
 from paramreg.schedules import SCHEDULES
 
-_RULE_NAMES = {cls: name for name, cls in RULES.items()}
+_NAMES: dict[type, str] = {cls: name for name, cls in [*RULES.items(), *MODIFIERS.items()]}
 _SCHEDULE_NAMES = {cls: name for name, cls in SCHEDULES.items()}
 
 
-def rule_to_json(rule: Rule, updates: int) -> dict[str, Any]:
-    """Of a schedule that is just a function, only the latest value can be kept."""
-    settings = {}
+def rule_to_json(rule: Hyperparameters, updates: int) -> dict[str, Any]:
+    """A rule or a modifier. Of a schedule that is just a function, the latest value is kept."""
+    settings, added = dict[str, Any](), added_fields(type(rule))
     for key, value in rule.settings().items():
-        try:
+        if key == "modifiers" and key in added:
+            settings[key] = [rule_to_json(modifier, updates) for modifier in value]
+        elif _can_be_saved(value):
             settings[key] = _value_to_json(value)
-        except TypeError:
+        else:
             latest = rule.at(max(updates - 1, 0)).reals().get(key)
             settings[key] = {"unsaved": _value_to_json(latest)}
-    saved = {"type": _RULE_NAMES.get(type(rule)) or _path(type(rule)), "settings": settings}
+    saved = {"type": _NAMES.get(type(rule)) or _path(type(rule)), "settings": settings}
     if isinstance(rule, TorchRule):
         saved["optimizer_class"] = _path(rule.optimizer_class)
     return saved
 
 
-def rule_from_json(saved: dict[str, Any], current: Rule | None) -> Rule:
-    """Rebuild a rule, taking what could not be saved from the one now in force."""
-    settings, in_force = {}, current.settings() if current else {}
+def rule_from_json(saved: dict[str, Any], current: Any, base: type = Rule) -> Any:
+    """Rebuild a rule or a modifier, taking what could not be saved from the one now in force."""
+    known: dict[str, Any] = RULES if base is Rule else MODIFIERS
+    cls = known.get(saved["type"]) or _loaded_class(saved["type"], base, type(current))
+    settings, in_force = dict(added_fields(cls)), current.settings() if current else {}
     for key, value in saved["settings"].items():
-        if not (isinstance(value, dict) and "unsaved" in value):
+        if key == "modifiers" and key in added_fields(cls) and value:
+            pairs = zip(
+                value, itertools.chain(in_force.get(key, ()), itertools.repeat(None)), strict=False
+            )
+            settings[key] = [rule_from_json(*pair, Modifier) for pair in pairs]
+        elif not (isinstance(value, dict) and "unsaved" in value):
             settings[key] = _value_from_json(value)
         elif key in in_force and not _can_be_saved(in_force[key]):
             settings[key] = in_force[key]
@@ -45,7 +59,6 @@ def rule_from_json(saved: dict[str, Any], current: Rule | None) -> Rule:
                 f"{settings[key]}. Set it again with update_hyper_parameters.",
                 stacklevel=2,
             )
-    cls = RULES.get(saved["type"]) or _loaded_class(saved["type"], Rule, type(current))
     if cls is TorchRule:
         likely = getattr(current, "optimizer_class", object)
         settings["optimizer_class"] = _loaded_class(

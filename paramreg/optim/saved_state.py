@@ -6,19 +6,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
-import torch
 from torch import Tensor
 
 from paramreg.errors import CheckpointError, ConfigError, list_names
+from paramreg.kernels.layout import ENDS_SUFFIX
+from paramreg.optim.checks import Resolver
+from paramreg.optim.entries import Entries, Entry, States, family_of
 from paramreg.optim.groups import RECORD_KEY
 from paramreg.optim.loss_scale import LossScale
 from paramreg.optim.rule_json import rule_from_json, rule_to_json
-from paramreg.optim.state import check_trainable, conform, state_shapes
+from paramreg.optim.state import count, fill_field, misfit
 from paramreg.registry import ParamInfo, Registry
-from paramreg.registry.tensors import HALF_DTYPES, copy_full, full_tensor, is_sharded
-from paramreg.rules import Rule, TorchRule
-from paramreg.rules.base import is_scheduled
-from paramreg.rules.torch_rule import wrap_state
+from paramreg.registry.masters import MASTER_KEYS
+from paramreg.rules import Rule
+from paramreg.rules.base import ADDED_FIELDS, storage_settings
+from paramreg.rules.hyperparameters import is_scheduled
 from paramreg.schedules import is_number
 
 _VERSION = 1
@@ -34,72 +36,80 @@ class Counters:
 
 
 def write(
-    states: Mapping[Tensor, dict[str, Any]],
+    entries: Entries,
     groups: Sequence[dict[str, Any]],
     members_by_group: Sequence[Sequence[ParamInfo]],
     counters: Counters,
 ) -> dict[str, Any]:
-    saved_states, saved_groups, count = {}, [], 0
-    for group, members in zip(groups, members_by_group, strict=True):
-        positions = list(range(count, count := count + len(members)))
+    """Return the state dict. Its tensors are the live ones, in their stored format."""
+    entry_of = {entry.info: entry for entry in entries}
+    saved_states, saved_groups, total = {}, [], 0
+    for group, infos in zip(groups, members_by_group, strict=True):
+        members: list[Entry] = [entry_of[info] for info in infos]  # type: ignore[index]
+        positions = list(range(total, total := total + len(members)))
         saved_groups.append(group | {"params": positions, RECORD_KEY: _record(members, counters)})
-        for position, info in zip(positions, members, strict=True):
-            info.sync_master()
-            if state := states.get(info.param):
+        for position, entry in zip(positions, members, strict=True):
+            entry.info.sync_master()
+            if entry.state:
                 # Step counts are views of one array, which some savers refuse.
                 saved_states[position] = {
-                    key: _count(value) if key == "step" else value for key, value in state.items()
+                    k: count(value) if k == "step" else value for k, value in entry.state.items()
                 }
     return {"state": saved_states, "param_groups": saved_groups}
 
 
-def _count(step: Any) -> Tensor:
-    return torch.tensor(int(step), device="cpu")
-
-
-def _record(members: Sequence[ParamInfo], counters: Counters) -> str:
+def _record(members: Sequence[Entry], counters: Counters) -> str:
     """One JSON string, whose key stays put however the rules change."""
-    rules = list(dict.fromkeys({id(i.optimizer): i.optimizer for i in members}.values()))
+    infos = [entry.info for entry in members]
+    rules = list(dict.fromkeys({id(i.optimizer): i.optimizer for i in infos}.values()))
     position = {rule: index for index, rule in enumerate(rules)}
     record = {
         "version": _VERSION,
         **attrs.asdict(counters),
         "rules": [rule and rule_to_json(rule, counters.updates) for rule in rules],
-        "members": {i.name: [position[i.optimizer], i.trainable] for i in members},
+        "members": {i.name: [position[i.optimizer], i.trainable] for i in infos},
+        "first_storage": {e.info.name: e.first_storage for e in members if e.first_storage},
     }
     return json.dumps(record)
 
 
 @attrs.define
 class SavedParameter:
+    """One parameter's part of a state dict. ``first_storage`` is as on an ``Entry``."""
+
     rule: Rule | None
     trainable: bool
     state: Mapping[str, Any]
     group: Mapping[str, Any]
+    first_storage: Mapping[str, Any]
 
 
 def read(
-    saved: Mapping[str, Any], registry: Registry, infos: Sequence[ParamInfo]
+    saved: Mapping[str, Any], entries: Entries
 ) -> tuple[dict[ParamInfo, SavedParameter], Counters | None]:
     """Match and check all of a state dict, changing nothing.
 
     That of a torch optimizer made from ``named_parameters()`` is read too; it has no counters.
     """
     try:
-        parameters, counters, unexpected = _parse(saved, registry)
+        parameters, counters, unexpected = _parse(saved, entries.registry)
     except (KeyError, TypeError, IndexError, json.JSONDecodeError, ConfigError) as error:
         raise CheckpointError(
             "This is not the state_dict of a RegistryOptimizer, or of a torch optimizer made from "
             f"named_parameters(): {error!r}."
         ) from error
-    missing = [i.name for i in infos if i not in parameters and (counters or i.trainable)]
+    missing = [i.name for i in entries.infos if i not in parameters and (counters or i.trainable)]
     problems = [
         f"{what}: {list_names(names, most=20)}"
         for what, names in (("missing", missing), ("unexpected", unexpected))
         if names
     ]
-    for info, parameter in parameters.items():
-        problems += _misfits(info, parameter, strict=counters is not None)
+    resolver, known = Resolver(), dict[Any, Any]()
+    for entry in entries:
+        if (parameter := parameters.get(entry.info)) is not None:
+            parameter.rule = _with_chosen_storage(entry, parameter, known)
+            found = _misfits(entry.info, parameter, resolver, strict=counters is not None)
+            problems += [f"{entry.info.name!r} {problem}" for problem in found]
     if problems:
         listed = "\n  ".join(problems[:20])
         more = f"\n  and {len(problems) - 20} more" if len(problems) > 20 else ""
@@ -132,14 +142,15 @@ def _parse(
             state = states.get(info, {})
             if record is None and state:
                 state = _from_torch(state, rules[key])
-            parameters[info] = SavedParameter(rules[key], trainable, state, group)
+            first_storage = (record or {}).get("first_storage", {}).get(name, {})
+            parameters[info] = SavedParameter(rules[key], trainable, state, group, first_storage)
     return parameters, counters, unexpected
 
 
 def _from_torch(state: Mapping[str, Any], rule: Rule | None) -> dict[str, Any]:
     """A class that counts no steps, such as SGD, has taken at least one if it has state."""
     step = {"step": state.get("step", 1)}
-    return step | (wrap_state(state) if isinstance(rule, TorchRule) else dict(state))
+    return step | (dict(state) if rule is None else rule.from_torch_state(state))
 
 
 def _saved_rule(
@@ -180,61 +191,65 @@ def _states_by_record(
     return found
 
 
-def _misfits(info: ParamInfo, saved: SavedParameter, strict: bool) -> list[str]:
-    needs_state = saved.trainable and strict
-    if needs_state and "step" not in saved.state:
-        return [f"{info.name!r} was training but has no state; unfreeze it before loading"]
+def _with_chosen_storage(entry: Entry, saved: SavedParameter, known: dict[Any, Any]) -> Rule | None:
+    """The saved rule, in the formats of an optimizer that was made with others than the saved one.
+
+    One that was made alike is the same program resuming, and gets the formats that were in force.
+    """
+    rule, wanted = saved.rule, storage_settings(entry.info.optimizer)
+    is_unrelated = not wanted and family_of(rule) != entry.family
+    if rule is None or is_unrelated or wanted == saved.first_storage:
+        return rule
+    key = id(rule), *wanted.items()
+    if key not in known:
+        defaults = {name: ADDED_FIELDS[name] for name in storage_settings(rule)}
+        known[key] = rule, rule.replace(**defaults | wanted)
+    return known[key][1]
+
+
+def _misfits(info: ParamInfo, saved: SavedParameter, resolver: Resolver, strict: bool) -> list[str]:
+    if saved.trainable and strict and "step" not in saved.state:
+        return ["was training but has no state; unfreeze it before loading"]
     step = saved.state.get("step", 0)
-    count = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
-    if not (is_number(count) and 0 <= count < math.inf):
-        return [f"{info.name!r} needs a step that is a count, not {step!r}"]
-    expected = {"master": info.shape}
-    if saved.rule is not None and saved.state.keys() - {"master"}:
-        expected |= state_shapes(info, saved.rule)
-    problems = []
-    for key, shape in expected.items():
-        value = saved.state.get(key)
-        if value is None and key != "master" and saved.trainable:
-            problems.append(f"{info.name!r} has no {key}")
-        elif value is not None and getattr(value, "shape", None) != shape:
-            found = tuple(value.shape) if isinstance(value, Tensor) else value
-            problems.append(f"{info.name!r} needs a {key} of shape {tuple(shape)}, not {found}")
+    steps = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
+    if not (is_number(steps) and 0 <= steps < math.inf):
+        return [f"needs a step that is a count, not {step!r}"]
+    problems = list(filter(None, [info.value.misfit(saved.state)]))
+    if saved.rule is not None and saved.state.keys() - MASTER_KEYS:
+        problems += misfit(resolver.method(info, saved.rule).layout, saved.state, saved.trainable)
     if saved.trainable and not problems:
-        check_trainable(info, saved.rule)
+        resolver.for_training(info, saved.rule)
     return problems
 
 
-def restore(parameters: Mapping[ParamInfo, SavedParameter], states: dict[Tensor, Any]) -> None:
+def restore(
+    parameters: Mapping[ParamInfo, SavedParameter], entries: Entries, states: States
+) -> None:
     """Put what ``read`` returned in force, copying into the tensors that are there."""
-    for info, saved in parameters.items():
-        _restore_one(info, saved, states.setdefault(info.param, {}))
+    resolver = Resolver()
+    for entry in entries:
+        if entry.info in parameters:
+            _restore_one(entry, parameters[entry.info], resolver)
+            states[entry.key] = entry.state
 
 
-def _restore_one(info: ParamInfo, saved: SavedParameter, state: Any) -> None:
+def _restore_one(entry: Entry, saved: SavedParameter, resolver: Resolver) -> None:
+    info, state, source = entry.info, entry.state, dict(saved.state)
     info.optimizer = saved.rule
     if saved.trainable != info.trainable:
         info.set_frozen(not saved.trainable)
-    declared = state_shapes(info, saved.rule) if saved.rule else {}
-    for key, value in list(state.items()):
-        # Another class of rule may have state of the same name in another shape.
-        if not (key in saved.state and key in declared and value.shape == declared[key]):
-            del state[key]
-    if "master" in saved.state and info.master is None and info.param.dtype in HALF_DTYPES:
-        info.master = info.param.detach().float()
-    conform(info, state, saved.trainable or "step" in saved.state)
-    for key, value in saved.state.items():
-        if key == "step":
-            state[key] = _count(value)
-        elif key in declared or (key == "master" and key in state):
-            _copy(state[key], value)
-        elif key != "master":  # a torch optimizer's own, or left by a feature now switched off
-            state[key] = value.detach().clone() if isinstance(value, Tensor) else value
-    if isinstance(saved.rule, TorchRule):
-        conform(info, state, saved.trainable)
-
-
-def _copy(target: Any, value: Any) -> None:
-    if is_sharded(value) and getattr(target, "placements", None) == value.placements:
-        target.copy_(value)
-    else:
-        copy_full(target, full_tensor(value))
+    layout = resolver.method(info, saved.rule).layout if saved.rule and "step" in source else None
+    fields = [field for field in layout.fields if field.key in source] if layout else []
+    taken = {key for field in fields for key in (field.key, field.key + ENDS_SUFFIX)}
+    for key in state.keys() - taken:
+        del state[key]
+    for field in fields:
+        assert layout is not None
+        fill_field(info, layout, field, state, source)
+    for key in source.keys() - {*taken, *MASTER_KEYS}:
+        # Beside the count, a torch optimizer's own, or state of a feature that is switched off.
+        value = count(source[key]) if key == "step" else source[key]
+        state[key] = value.detach().clone() if isinstance(value, Tensor) else value
+    entry.family, entry.method = family_of(saved.rule), None
+    entry.fit(resolver)
+    info.value.restore(source)

@@ -1,4 +1,4 @@
-"""Parameters that are DTensors: their local part, and the little that needs all of them."""
+"""Parameters that are DTensors: where their local part lies, and reductions over their shards."""
 
 import math
 from typing import Any
@@ -7,8 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paramreg.kernels.layout import Layout
 from paramreg.registry import tensors
 from paramreg.registry.tensors import is_sharded
+
+ShardGroups = tuple[dist.ProcessGroup, ...]
 
 
 def local(tensor: Any) -> Tensor:
@@ -23,14 +26,14 @@ def local_gradient(param: Any, grad: Any) -> Tensor:
     return local(grad.resolve_conj().resolve_neg())
 
 
-def shard_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:
+def shard_groups(param: Any) -> ShardGroups:
     """The groups of ranks across which the parameter is cut."""
     placements = enumerate(param.placements) if is_sharded(param) else ()
     return tuple(param.device_mesh.get_group(i) for i, p in placements if not p.is_replicate())
 
 
 def first_index(param: Any) -> int | None:
-    """Where the local elements begin in the whole tensor, or None unless they are whole rows."""
+    """Where the local elements begin in the full tensor, or None unless they are whole rows."""
     if not shard_groups(param):
         return 0
     from torch.distributed.tensor import Shard  # slow to import, and loaded by now
@@ -46,18 +49,28 @@ def first_index(param: Any) -> int | None:
     return first * math.prod(param.shape[1:])
 
 
-def sum_over_shards(values: Tensor, groups: tuple[dist.ProcessGroup, ...]) -> Tensor:
+def local_view(param: Tensor, layout: Layout) -> tuple[int, int, int]:
+    """The ``(matrices, rows, columns)`` of this rank's elements; one row where none applies."""
+    if not (param.is_complex() or shard_groups(param)):
+        return layout.view
+    part, (_, rows, columns) = local(param), layout.view
+    if param.is_complex() or first_index(param) is None or not layout.row_shape:
+        return 1, 1, part.numel()
+    if layout.stack_shape:
+        return len(part) * math.prod(layout.stack_shape[1:]), rows, columns
+    return 1, len(part) * math.prod(layout.row_shape[1:]), columns
+
+
+def sum_over_shards(values: Tensor, groups: ShardGroups) -> Tensor:
     for group in groups:
         dist.all_reduce(values, group=group)
     return values
 
 
-def like_shards(param: Any, part: Tensor, shape: torch.Size | None = None) -> Tensor:
-    """Wrap this rank's ``part`` of a tensor that is cut as ``param`` is."""
-    if not is_sharded(param):
-        return part
-    from torch.distributed.tensor import DTensor
-
-    shape = param.shape if shape is None else shape
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, param.device_mesh, param.placements, shape=shape, stride=stride)
+def max_over_shards(values: Tensor, groups: ShardGroups) -> Tensor:
+    """The largest of each value, or NaN if any is, which a collective does not promise."""
+    is_nan = values.isnan()
+    both = torch.stack([values.masked_fill(is_nan, 0), is_nan.to(values.dtype)])
+    for group in groups:
+        dist.all_reduce(both, dist.ReduceOp.MAX, group=group)
+    return both[0].masked_fill(both[1] > 0, math.nan)

@@ -1,92 +1,132 @@
-"""Each parameter's step count, master and rule state, kept in the shape of its parameter."""
+"""Making one parameter's state, and keeping it in the form that its ``Layout`` describes."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paramreg.errors import ConfigError, RegistryError
-from paramreg.kernels.batch import compute_dtype
-from paramreg.kernels.program import program_for
-from paramreg.optim import sharding
+from paramreg.errors import RegistryError
+from paramreg.kernels import convert
+from paramreg.kernels.layout import ENDS_SUFFIX, Layout, StateField, StoredTensor, compute_dtype
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import (
-    HALF_DTYPES,
     copy_full,
-    full_tensor,
     is_sharded,
-    set_grad_dtype,
+    laid_out_alike,
+    like_shards,
+    local,
+    local_part,
+    placed_alike,
 )
-from paramreg.rules import Rule, TorchRule
+from paramreg.rules import Rule
 
 
-def kind_of(rule: Rule | None) -> type:
-    """State survives a change of rule as long as this stays the same."""
-    return rule.optimizer_class if isinstance(rule, TorchRule) else type(rule)
+def count(steps: Any) -> Tensor:
+    """A step count as ``optimizer.state`` holds it."""
+    return torch.tensor(int(steps), device="cpu")
 
 
-def check_trainable(info: ParamInfo, rule: Rule | None) -> None:
-    """Raise, naming the parameter, unless the rule can train it."""
-    if rule is None:
-        raise ConfigError(
-            f"{info.name!r} requires a gradient but has no rule. Give it one with "
-            "optimizer.apply([Policy(name=..., optimizer=...)])."
-        )
-    try:
-        rule.check_shape(info.shape)
-    except ConfigError as error:
-        raise ConfigError(f"{info.name!r}: {error}") from None
-    if info.param.is_complex() or sharding.shard_groups(info.param):
-        program = program_for(rule, has_master=False)
-        by_position = rule.capacity_ratio != 1 or program.row_wise
-        if info.param.is_complex():
-            refused, why = by_position or bool(program.scratch), "is complex"
-        else:
-            cut_otherwise = by_position and sharding.first_index(info.param) is None
-            refused = cut_otherwise or info.sparse or isinstance(rule, TorchRule)
-            why = "is sharded and sparse" if info.sparse else "is sharded in this way"
-        if refused:
-            raise ConfigError(f"{rule!r} cannot train {info.name!r}, which {why}.")
-
-
-def state_shapes(info: ParamInfo, rule: Rule) -> dict[str, torch.Size]:
-    """The shape of each tensor that the rule declares."""
-    by_row = dict.fromkeys(rule.initial_row_state(), info.shape[:1])
-    return dict.fromkeys(rule.initial_state(), info.shape) | by_row
-
-
-def conform(info: ParamInfo, state: dict[str, Any], training: bool) -> None:
-    """Make ``state`` follow its parameter's device, dtype, layout and sharding.
-
-    For a parameter that is ``training``, also create whatever its rule still lacks.
-    """
-    param, rule = info.param.detach(), info.optimizer
-    if param.dtype not in HALF_DTYPES:
-        if info.master is not None and info.param.grad_dtype != param.dtype:
-            set_grad_dtype(info.param, param.dtype)
-        info.master = None
-    elif info.master is not None:
-        info.master = _like(info, "master", info.master, param.shape)
-    elif training:
-        info.master = _empty(param, param.shape).copy_(param)
-    if info.master is None:
-        state.pop("master", None)
-    else:
-        state["master"] = info.master
-    if rule is None or not (training or "step" in state):
-        return
+def fit_state(info: ParamInfo, rule: Rule, layout: Layout, state: dict[str, Any]) -> None:
+    """Create what ``state`` lacks, and convert what has another format, device or sharding."""
     if "step" not in state:
-        state["step"] = torch.zeros((), dtype=torch.int64, device="cpu")
-        if isinstance(rule, TorchRule):
-            state.update(rule.example_state(param if info.master is None else info.master))
-    first_values = rule.initial_state() | rule.initial_row_state()
-    for key, shape in state_shapes(info, rule).items():
-        if key in state:
-            state[key] = _like(info, key, state[key], shape)
-        else:
-            state[key] = _empty(param, shape).fill_(first_values[key])
-    if isinstance(rule, TorchRule):
-        state.update({key: _moved(value, param) for key, value in state.items()})
+        state["step"] = count(0)
+        state.update(rule.example_state(info.full_value()) if rule.foreign_prefix else {})
+    for field in layout.fields:
+        found, stored = state.get(field.key), layout.tensors_of(field)
+        if found is not None and found.shape != field.shape:
+            raise RegistryError(
+                f"{info.name!r} now has shape {tuple(info.shape)}, but its {field.key} has "
+                f"{tuple(found.shape)}. Make a new optimizer after resizing a parameter."
+            )
+        if not all(_fits(state.get(key), each, info.param) for key, each in stored.items()):
+            # State that was made on the meta device has no values to keep.
+            is_new = found is None or found.is_meta
+            fill_field(info, layout, field, state, None if is_new else dict(state))
+    for key in [
+        key for key in state if rule.foreign_prefix and key.startswith(rule.foreign_prefix)
+    ]:
+        state[key] = _moved(state[key], info.param)
+
+
+def fill_field(
+    info: ParamInfo,
+    layout: Layout,
+    field: StateField,
+    state: dict[str, Any],
+    source: Mapping[str, Any] | None,
+) -> None:
+    """Give a field the values that ``source`` has in any format, or else its first value.
+
+    Tensors that are there already are filled in place.
+    """
+    param, ends_key = info.param.detach(), field.key + ENDS_SUFFIX
+    stored = layout.tensors_of(field)
+    if ends_key not in layout.tensors:
+        state.pop(ends_key, None)
+    for key, each in stored.items():
+        if not _fits(state.get(key), each, param):
+            state[key] = _empty(each, param)
+    target, ends = state[field.key], local(state[ends_key]) if field.bits == 8 else None
+
+    if source is None and field.first == 0:
+        for key in stored:
+            state[key].zero_()
+    elif source is None:
+        convert.write_state(local(target), ends, _first_value(info, field, target))
+    elif all(_describes(each, source.get(key)) for key, each in stored.items()):
+        for key in (key for key in stored if source[key] is not state[key]):
+            copy_full(state[key], source[key])
+    else:
+        keys = [field.key, *[ends_key] * (source[field.key].dtype == torch.int8)]
+        parts = [local_part(source[key], target).to(param.device) for key in keys]
+        convert.write_state(local(target), ends, convert.read_state(*parts))
+
+
+def misfit(layout: Layout, saved: Mapping[str, Any], required: bool) -> list[str]:
+    """Say why ``fill_field`` could not take each field of the layout from ``saved``."""
+    problems = []
+    for field in layout.fields:
+        value, ends = saved.get(field.key), saved.get(field.key + ENDS_SUFFIX)
+        if value is None:
+            problems += [f"has no {field.key}"] * required
+        elif not (isinstance(value, Tensor) and value.shape == field.shape):
+            found = tuple(value.shape) if isinstance(value, Tensor) else value
+            problems.append(f"needs a {field.key} of shape {field.shape}, not {found}")
+        elif value.dtype == torch.int8 and not convert.are_ends_of(value, ends):
+            problems.append(f"has 8-bit {field.key} without a {field.key}{ENDS_SUFFIX} that fits")
+    return problems
+
+
+def _first_value(info: ParamInfo, field: StateField, target: Tensor) -> Tensor:
+    if isinstance(field.first, str):
+        return local(info.full_value())
+    first = complex(field.first, field.first) if target.is_complex() else field.first
+    dtype = torch.promote_types(target.dtype, torch.float32)
+    return torch.full((), first, dtype=dtype, device=target.device)
+
+
+def _describes(stored: StoredTensor, tensor: Any) -> bool:
+    return isinstance(tensor, Tensor) and (tensor.shape, tensor.dtype) == stored[:2]
+
+
+def _fits(tensor: Any, stored: StoredTensor, param: Tensor) -> bool:
+    if not _describes(stored, tensor) or tensor.device != param.device:
+        return False
+    if stored.by_rows and stored.shape == param.shape:
+        return laid_out_alike(tensor, param)
+    is_placed = placed_alike(tensor, param) if stored.by_rows else not is_sharded(tensor)
+    return is_placed and tensor.is_contiguous()
+
+
+def _empty(stored: StoredTensor, param: Tensor) -> Tensor:
+    if not stored.by_rows:
+        return torch.empty(stored.shape, dtype=stored.dtype, device=param.device)
+    if stored.shape == param.shape:
+        return torch.empty_like(param, dtype=stored.dtype)
+    shape = (*local(param).shape[:1], *stored.shape[1:]) if is_sharded(param) else stored.shape
+    part = torch.empty(shape, dtype=stored.dtype, device=param.device)
+    return like_shards(param, part, stored.shape)
 
 
 def _moved(value: Any, param: Tensor) -> Any:
@@ -98,41 +138,3 @@ def _moved(value: Any, param: Tensor) -> Any:
     if value.is_meta and not param.is_meta:  # only the example, which no step reads
         return torch.zeros_like(value, dtype=dtype, device=param.device)
     return value.to(param.device, dtype)
-
-
-def _empty(param: Tensor, shape: torch.Size) -> Tensor:
-    dtype = compute_dtype(param.dtype)
-    if shape == param.shape:
-        return torch.empty_like(param, dtype=dtype)
-    rows = sharding.local(param).shape[:1]
-    return sharding.like_shards(param, torch.empty(rows, dtype=dtype, device=param.device), shape)
-
-
-def _like(info: ParamInfo, key: str, value: Tensor, shape: torch.Size) -> Tensor:
-    """``value`` itself if it already fits the parameter, or else a copy that does."""
-    param = info.param.detach()
-    if value.shape != shape:
-        raise RegistryError(
-            f"{info.name!r} now has shape {tuple(param.shape)}, but its {key} has "
-            f"{tuple(value.shape)}. Make a new optimizer after resizing a parameter."
-        )
-    alike = (
-        value.dtype == compute_dtype(param.dtype)
-        and value.device == param.device
-        and getattr(value, "placements", None) == getattr(param, "placements", None)
-    )
-    if alike and (shape != param.shape or is_sharded(param) or _same_order(value, param)):
-        return value
-    fitted = _empty(param, shape)
-    if value.is_meta:  # it was made before the model was given memory
-        rule: Any = info.optimizer
-        first = param if key == "master" else (rule.initial_state() | rule.initial_row_state())[key]
-        return fitted.copy_(first) if isinstance(first, Tensor) else fitted.fill_(first)
-    copy_full(fitted, full_tensor(value))
-    return fitted
-
-
-def _same_order(value: Tensor, param: Tensor) -> bool:
-    if value.stride() == param.stride():
-        return True
-    return value.stride() == torch.empty_like(param, device="meta").stride()

@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import torch
 
 from paramreg.errors import ConfigError, RegistryError, list_names
+from paramreg.kernels.layout import master_format
 from paramreg.registry.info import ParamInfo
 from paramreg.registry.tensors import HALF_DTYPES, is_sharded, set_grad_dtype
+from paramreg.rules import Rule
 
 _DTYPES = (*HALF_DTYPES, torch.float32)
 
@@ -16,27 +18,24 @@ def cast_records(
     by_key: Mapping[str, ParamInfo],
     dtype: torch.dtype,
     grad_dtype: torch.dtype,
+    master: str,
 ) -> None:
     """Cast the floating-point parameters among ``records``."""
     if dtype not in _DTYPES:
         raise ConfigError(f"cast: dtype must be one of {_DTYPES}, got {dtype!r}.")
     if grad_dtype not in (dtype, torch.float32):
         raise ConfigError(f"cast: grad_dtype must be {dtype} or torch.float32, got {grad_dtype!r}.")
+    if dtype in HALF_DTYPES:
+        master_format(Rule(master=master), dtype)  # type: ignore[arg-type]
     records = [info for info in records if not info.computed and info.param.is_floating_point()]
     sharded = [info.name for info in records if is_sharded(info.param)]
     if sharded:
         raise RegistryError(f"{list_names(sharded)} are sharded. Cast before fully_shard.")
     for info in records:
-        _cast(info, dtype, grad_dtype)
+        info.value.cast(dtype, master)
+        set_grad_dtype(info.param, grad_dtype)
         for statistic in _statistics(info, by_key):
             statistic.param.data = statistic.param.data.to(dtype)
-
-
-def _cast(info: ParamInfo, dtype: torch.dtype, grad_dtype: torch.dtype) -> None:
-    value = info.full_value().float()
-    info.param.data = value.to(dtype)
-    set_grad_dtype(info.param, grad_dtype)
-    info.master = value if dtype in HALF_DTYPES else None
 
 
 def _statistics(info: ParamInfo, by_key: Mapping[str, ParamInfo]) -> list[ParamInfo]:

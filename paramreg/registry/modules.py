@@ -23,7 +23,7 @@ class Scope(nn.Module):
     """Holds declared parameters. Their tags are the declared ones: none is inferred."""
 
 
-class Slot(NamedTuple):
+class TensorPlace(NamedTuple):
     """One place in a module tree that holds a tensor."""
 
     key: str
@@ -54,30 +54,34 @@ def _class_names(classes: tuple[type, ...], around: frozenset[str]) -> frozenset
     return around.union(kind.__name__ for kind in classes)
 
 
-def slots(
+def tensor_places(
     module: nn.Module, path: str = "", around: frozenset[str] = frozenset()
-) -> Iterator[Slot]:
+) -> Iterator[TensorPlace]:
     """Every parameter and persistent buffer, under each of its keys, in ``state_dict`` order."""
     module = unwrap(module)
     classes = class_names(module, around)
     sparse = isinstance(module, _TABLES) and module.sparse
     for leaf, param in module._parameters.items():
         if param is not None:
-            yield Slot(join(path, leaf), param, False, classes, _roles(module, leaf, param), sparse)
+            yield TensorPlace(
+                join(path, leaf), param, False, classes, _roles(module, leaf, param), sparse
+            )
     transient = getattr(module, "_non_persistent_buffers_set", ())
     for leaf, buffer in module._buffers.items():
         if buffer is not None and leaf not in transient:
-            yield Slot(join(path, leaf), buffer, True, classes)
+            yield TensorPlace(join(path, leaf), buffer, True, classes)
     for name, child in module._modules.items():
         if child is None:
             continue
-        inner = slots(child, join(path, name), classes)
+        inner = tensor_places(child, join(path, name), classes)
         if name == "parametrizations":
             inner = _with_roles_of(module, child, inner)
         yield from inner
 
 
-def _with_roles_of(module: nn.Module, holder: nn.Module, inner: Iterator[Slot]) -> Iterator[Slot]:
+def _with_roles_of(
+    module: nn.Module, holder: nn.Module, inner: Iterator[TensorPlace]
+) -> Iterator[TensorPlace]:
     """A parametrized tensor is stored two levels down, but keeps the role it had."""
     roles = {
         id(original): _roles(module, leaf, original)
@@ -85,7 +89,7 @@ def _with_roles_of(module: nn.Module, holder: nn.Module, inner: Iterator[Slot]) 
         if isinstance(steps, ParametrizationList)
         for original in steps.parameters(recurse=False)
     }
-    return (slot._replace(roles=roles.get(id(slot.tensor), slot.roles)) for slot in inner)
+    return (place._replace(roles=roles.get(id(place.tensor), place.roles)) for place in inner)
 
 
 def _roles(module: nn.Module, leaf: str, param: Tensor) -> tuple[str, ...]:

@@ -1,17 +1,20 @@
 """Policies, and the order in which they decide how each parameter is trained."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from paramreg.errors import ConfigError, list_names
-from paramreg.registry.info import ParamInfo, with_tags
+from paramreg.registry.decisions import Decision
+from paramreg.registry.declaration import with_tags
+from paramreg.registry.info import ParamInfo
 from paramreg.registry.layer_decay import LayerDecay
 from paramreg.registry.names import as_tags
-from paramreg.registry.registry import Registry
 from paramreg.registry.selectors import Selector
 from paramreg.rules import Rule
+from paramreg.rules.modifier import Modifier
 
 
 def check_rule(rule: object, what: str) -> None:
@@ -70,6 +73,8 @@ class Policy(Selector):
         def visit(value: Any) -> Any:
             if isinstance(value, tuple | list):
                 return tuple(map(visit, value))
+            if isinstance(value, Modifier):
+                return value.map_reals(change)
             return change(value) if callable(value) else value
 
         return attrs.evolve(
@@ -80,8 +85,8 @@ class Policy(Selector):
 
 
 @attrs.define
-class _Plan:
-    """What one record will become, if every policy turns out to be valid."""
+class _Draft:
+    """A decision that policies are still working on."""
 
     rule: Rule | None
     frozen: bool
@@ -91,40 +96,40 @@ class _Plan:
     claims: dict[str, tuple[str, Any, tuple[str, ...]]] = attrs.Factory(dict)
 
 
-def assign(
-    registry: Registry,
+def decide(
+    records: Iterable[ParamInfo],
     default: Rule | None,
     policies: Iterable[Policy | LayerDecay],
     *,
-    fresh: bool,
-    check: Callable[[ParamInfo, Any, bool], None] | None = None,
-    source: str = "policies[{}]",
-) -> None:
-    """Decide each record's rule, tags and whether it trains: all of them, or none.
+    fresh: bool = True,
+    labels: str | Sequence[str] = "policies[{}]",
+    fit_declared: Callable[[Rule], Rule] | None = None,
+) -> dict[ParamInfo, Decision]:
+    """Return each record's rule, added tags and whether it trains. Nothing is changed.
 
-    ``default`` yields to the model's declarations, and those to the policies in order. With
-    ``fresh``, the work of earlier policies is undone first. ``check(info, rule, trainable)`` may
-    refuse an outcome by raising. ``source`` is what a policy is called, given its index.
+    Args:
+        records: The parameters and computed values.
+        default: The rule that yields to the model's declarations, as those do to the policies.
+        policies: Applied in order, later over earlier.
+        fresh: Start from the declarations, and not from the decisions that the records show.
+        labels: What each policy is called in reasons and errors, or a pattern for its index.
+        fit_declared: Applied to each rule that the model has declared.
     """
     if default is not None:
         check_rule(default, "default")
-    plans = {info: _starting_plan(info, default, fresh) for info in registry}
+    fit = functools.cache(fit_declared or (lambda rule: rule))
+    drafts = {info: _first_draft(info, default, fresh, fit) for info in records}
     for index, policy in enumerate(_as_policies(policies)):
-        label = source.format(index)
+        label = labels.format(index) if isinstance(labels, str) else labels[index]
         try:
             if isinstance(policy, LayerDecay):
-                _apply_layer_decay(policy, label, plans)
+                _apply_layer_decay(policy, label, drafts)
             else:
-                _apply_policy(policy, label, plans)
+                _apply_policy(policy, label, drafts)
         except ConfigError as error:
-            raise ConfigError(f"{label}, {policy!r}: {error}") from None
-
-    optimised = {info: plan for info, plan in plans.items() if not info.computed}
-    _require_rules(info for info, plan in optimised.items() if not (plan.rule or plan.frozen))
-    if check is not None:
-        for info, plan in optimised.items():
-            check(info, plan.rule, not plan.frozen)
-    _commit(plans)
+            raise ConfigError(f"{label}, {policy!r}: {error}", key=label) from None
+    _require_rules(info for info, draft in drafts.items() if not (draft.rule or draft.frozen))
+    return _decisions(drafts)
 
 
 def _as_policies(policies: Any) -> list[Policy | LayerDecay]:
@@ -135,23 +140,30 @@ def _as_policies(policies: Any) -> list[Policy | LayerDecay]:
     return listed
 
 
-def _starting_plan(info: ParamInfo, default: Rule | None, fresh: bool) -> _Plan:
+def _first_draft(
+    info: ParamInfo, default: Rule | None, fresh: bool, fit: Callable[[Rule], Rule]
+) -> _Draft:
+    if info.computed:
+        return _Draft(None, True, info.declared_tags if fresh else info.tags)
     if fresh:
-        plan = _Plan(info.declared_optimizer, info.declared_frozen, info.declared_tags)
+        declared = info.declared_optimizer
+        draft = _Draft(declared and fit(declared), info.declared_frozen, info.declared_tags)
     else:
-        plan = _Plan(info.optimizer, not info.trainable, info.tags)
-    if plan.rule is not None:
-        plan.reasons = ("declared",)
-        if info.decided_by and not fresh:
-            plan.reasons = tuple(info.decided_by.split(", "))
+        draft = _Draft(info.optimizer, not info.trainable, info.tags)
+    if draft.rule is not None:
+        draft.reasons = (() if fresh else info.decision.reasons) or ("declared",)
     elif default is not None:
-        plan.rule, plan.reasons = default, ("default",)
-    return plan
+        draft.rule, draft.reasons = default, ("default",)
+    return draft
 
 
-def _apply_policy(policy: Policy, label: str, plans: dict[ParamInfo, _Plan]) -> None:
-    candidates = [info for info in plans if policy.add_tags or not info.computed]
-    matched = {i: names for i in candidates if (names := policy.matches(i, plans[i].tags))}
+def _apply_policy(policy: Policy, label: str, drafts: dict[ParamInfo, _Draft]) -> None:
+    candidates = [info for info in drafts if policy.add_tags or not info.computed]
+    matched = {
+        i: names
+        for i in candidates
+        if (names := policy.matches(i, drafts[i].tags, not drafts[i].frozen))
+    }
     if not matched and not policy.optional:
         raise ConfigError(
             f"it matches no parameter. {policy.hint(candidates)} "
@@ -161,21 +173,21 @@ def _apply_policy(policy: Policy, label: str, plans: dict[ParamInfo, _Plan]) -> 
     # Keyed by id, which is cheaper than a rule's hash; the old rule is kept so that ids are safe.
     changed: dict[int, tuple[Rule, Rule]] = {}
     for info, names in matched.items():
-        plan = plans[info]
-        plan.tags = with_tags(plan.tags, *policy.add_tags)
+        draft = drafts[info]
+        draft.tags = with_tags(draft.tags, *policy.add_tags)
         if info.computed or not effects:
             continue
         if info.aliases:
-            _claim(plan, label, effects, names)
+            _claim(draft, label, effects, names)
         if policy.frozen is not None and _can_train(info):
-            plan.frozen = policy.frozen
+            draft.frozen = policy.frozen
         if policy.optimizer is not None:
-            plan.rule, plan.reasons = policy.optimizer, ()
-        if policy.set and plan.rule is not None:
-            if id(plan.rule) not in changed:
-                changed[id(plan.rule)] = plan.rule, _replace(plan.rule, policy.set, info)
-            plan.rule = changed[id(plan.rule)][1]
-        plan.reasons += (label,)
+            draft.rule, draft.reasons = policy.optimizer, ()
+        if policy.set and draft.rule is not None:
+            if id(draft.rule) not in changed:
+                changed[id(draft.rule)] = draft.rule, _replace(draft.rule, policy.set, info)
+            draft.rule = changed[id(draft.rule)][1]
+        draft.reasons += (label,)
 
 
 def _can_train(info: ParamInfo) -> bool:
@@ -189,28 +201,28 @@ def _replace(rule: Rule, settings: Mapping[str, Any], info: ParamInfo) -> Rule:
         raise ConfigError(f"it cannot be applied to {info.name!r}. {error}") from None
 
 
-def _claim(plan: _Plan, label: str, effects: dict[str, Any], names: tuple[str, ...]) -> None:
+def _claim(draft: _Draft, label: str, effects: dict[str, Any], names: tuple[str, ...]) -> None:
     """Later wins over earlier, unless the two policies do not know they mean the same tensor."""
     for what, value in effects.items():
-        rival, its_value, its_names = plan.claims.get(what, (label, value, ()))
+        rival, its_value, its_names = draft.claims.get(what, (label, value, ()))
         if its_value != value and set(names).isdisjoint(its_names):
             raise ConfigError(
                 f"it gives {names[0]!r} {what}={value!r}, but {rival} gives {its_names[0]!r} "
                 f"{what}={its_value!r}, and the two are one tied parameter. Make them agree, or "
                 "exclude it from one of them."
             )
-        plan.claims[what] = label, value, (names + its_names if its_value == value else names)
+        draft.claims[what] = label, value, (names + its_names if its_value == value else names)
 
 
-def _apply_layer_decay(policy: LayerDecay, label: str, plans: dict[ParamInfo, _Plan]) -> None:
+def _apply_layer_decay(policy: LayerDecay, label: str, drafts: dict[ParamInfo, _Draft]) -> None:
     scaled: dict[tuple[int, float], tuple[Rule, Rule]] = {}
-    for info, factor in policy.factors([info for info in plans if not info.computed]).items():
-        plan = plans[info]
-        if plan.rule is not None:
-            if (id(plan.rule), factor) not in scaled:
-                scaled[id(plan.rule), factor] = plan.rule, plan.rule.scaled(factor)
-            plan.rule = scaled[id(plan.rule), factor][1]
-            plan.reasons += (label,)
+    for info, factor in policy.factors([info for info in drafts if not info.computed]).items():
+        draft = drafts[info]
+        if draft.rule is not None:
+            if (id(draft.rule), factor) not in scaled:
+                scaled[id(draft.rule), factor] = draft.rule, draft.rule.scaled(factor)
+            draft.rule = scaled[id(draft.rule), factor][1]
+            draft.reasons += (label,)
 
 
 def _require_rules(without: Iterable[ParamInfo]) -> None:
@@ -218,20 +230,29 @@ def _require_rules(without: Iterable[ParamInfo]) -> None:
     if names:
         raise ConfigError(
             f"No rule trains {list_names(names)}. Give a default such as AdamW(), give them one "
-            "in a policy, or freeze them."
+            "in a policy, or freeze them.",
+            key="optimizer",
         )
 
 
-def _commit(plans: dict[ParamInfo, _Plan]) -> None:
-    by_id = {id(plan.rule): plan.rule for plan in plans.values()}
+def _decisions(drafts: dict[ParamInfo, _Draft]) -> dict[ParamInfo, Decision]:
+    """Equal rules become one object, so that an optimizer can tell them apart by identity."""
+    by_id = {id(draft.rule): draft.rule for draft in drafts.values()}
     distinct: dict[Rule | None, Rule | None] = {}
     canonical = {key: distinct.setdefault(rule, rule) for key, rule in by_id.items()}
-    for info, plan in plans.items():
-        info.tags = plan.tags
-        if info.computed:
-            continue
-        info.declared_optimizer = info.declared_optimizer  # pin it before it is overwritten
-        info.optimizer = canonical[id(plan.rule)]
-        info.decided_by = ", ".join(dict.fromkeys(plan.reasons)) or "requires_grad"
-        if plan.frozen == info.trainable:
-            info.set_frozen(plan.frozen)
+    decisions = {}
+    for info, draft in drafts.items():
+        reasons = () if info.computed else tuple(dict.fromkeys(draft.reasons)) or ("requires_grad",)
+        added = with_tags(draft.tags - info.declared_tags)
+        decisions[info] = Decision(canonical[id(draft.rule)], added, reasons, draft.frozen)
+    return decisions
+
+
+def assign(registry: Any, default: Rule | None, policies: Any, *, fresh: bool) -> None:
+    """Decide, and show the decisions on the records."""
+    from paramreg.registry.decisions import Assignment, Owner
+
+    for info, decision in decide(registry, default, policies, fresh=fresh).items():
+        info.declaration.attach(Assignment(decision, Owner()))
+        if not info.computed and decision.frozen == info.trainable:
+            info.set_frozen(decision.frozen)

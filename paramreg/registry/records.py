@@ -8,11 +8,9 @@ from typing import Any
 from torch import nn
 
 from paramreg.errors import RegistryError, list_names
+from paramreg.registry.attachment import attached
 from paramreg.registry.info import ParamInfo
-from paramreg.registry.modules import Slot, slots
-
-# Under this attribute a module keeps its Registry, so that copies of the module have one too.
-ATTRIBUTE = "_paramreg_registry"
+from paramreg.registry.modules import TensorPlace, tensor_places
 
 
 class _Snapshot:
@@ -34,7 +32,7 @@ class _Snapshot:
 
 
 class Records:
-    """What a Registry and its selections share."""
+    """The records of a module's tensors, by key and by identity. Views of a registry share them."""
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -44,27 +42,27 @@ class Records:
         self.by_tensor: dict[int, ParamInfo] = {}
         self._snapshot: _Snapshot | None = None
 
-    def enter(self, slot: Slot, former: ParamInfo | None = None) -> ParamInfo:
+    def enter(self, place: TensorPlace, former: ParamInfo | None = None) -> ParamInfo:
         """Record one key: of a tensor already here, of a ``former`` record, or of a new one."""
-        info = self.by_tensor.get(id(slot.tensor))
-        if info is None or info.param is not slot.tensor:
-            info = former or ParamInfo(slot.key, slot.tensor, computed=slot.computed)
-            info.bind(slot.tensor)
+        info = self.by_tensor.get(id(place.tensor))
+        if info is None or info.param is not place.tensor:
+            info = former or ParamInfo(place.key, place.tensor, computed=place.computed)
+            info.declaration.bind(place.tensor)
             info.keys = {}
-            self.by_tensor[id(slot.tensor)] = info
-        info.keys[slot.key] = slot.classes
-        info.declare_roles(slot.roles)
-        info.sparse |= slot.sparse
+            self.by_tensor[id(place.tensor)] = info
+        info.keys[place.key] = place.classes
+        info.declare_roles(place.roles)
+        info.sparse |= place.sparse
         if len(info.keys) > 1:
             info.declare_tags(["shared"])
-        self.by_key[slot.key] = info
+        self.by_key[place.key] = info
         self.version += 1
         self._snapshot = None
         return info
 
     def nested(self) -> list["Records"]:
         """The records that modules inside this one keep for themselves."""
-        registries = (vars(module).get(ATTRIBUTE) for module in self.module.modules())
+        registries = map(attached, self.module.modules())
         found = [registry._records for registry in registries if registry is not None]
         return [records for records in found if records is not self]
 
@@ -83,14 +81,14 @@ class Records:
     def _rescan(self, may_untie: bool) -> None:
         if self._snapshot is not None and self._snapshot.holds():
             return
-        found = list(slots(self.module))
+        found = list(tensor_places(self.module))
         self._check_ties(found, may_untie)
         former = self._match(found)
         before, version, order = self._outline(), self.version, list(self.by_tensor.values())
 
         self.by_key, self.by_tensor = {}, {}
-        for slot in found:
-            info = self.enter(slot, former.get(id(slot.tensor)))
+        for place in found:
+            info = self.enter(place, former.get(id(place.tensor)))
         kept = dict.fromkeys(self.by_tensor.values())
         for info in kept:
             if info.name not in info.keys:
@@ -99,7 +97,7 @@ class Records:
         self.by_tensor = {id(info.param): info for info in in_order}
         self.version = version + (self._outline() != before)
         # A lazy parameter gets its shape, and so its role, without being replaced.
-        if not any(nn.parameter.is_lazy(slot.tensor) for slot in found):
+        if not any(nn.parameter.is_lazy(place.tensor) for place in found):
             self._snapshot = _Snapshot(self.module)
 
     def _outline(self) -> tuple[list[Any], ...]:
@@ -108,21 +106,21 @@ class Records:
         keys = [key for info in self.by_tensor.values() for key in sorted(info.keys)]
         return list(self.by_tensor.values()), tensor_ids, keys
 
-    def _match(self, found: list[Slot]) -> dict[int, ParamInfo]:
+    def _match(self, found: list[TensorPlace]) -> dict[int, ParamInfo]:
         """Give each tensor its own record if it has one, else that of the tensor it replaced."""
-        present = {id(slot.tensor) for slot in found}
+        present = {id(place.tensor) for place in found}
         matched = {id(i.param): i for i in self.by_tensor.values() if id(i.param) in present}
         taken = set(matched.values())
-        for slot in found:
-            info = self.by_key.get(slot.key)
-            is_free = info is not None and info not in taken and info.computed == slot.computed
-            if info is not None and is_free and id(slot.tensor) not in matched:
-                matched[id(slot.tensor)] = info
+        for place in found:
+            info = self.by_key.get(place.key)
+            is_free = info is not None and info not in taken and info.computed == place.computed
+            if info is not None and is_free and id(place.tensor) not in matched:
+                matched[id(place.tensor)] = info
                 taken.add(info)
         return matched
 
-    def _check_ties(self, found: list[Slot], may_untie: bool) -> None:
-        tensor_at = {slot.key: id(slot.tensor) for slot in found}
+    def _check_ties(self, found: list[TensorPlace], may_untie: bool) -> None:
+        tensor_at = {place.key: id(place.tensor) for place in found}
         for info in self.by_tensor.values():
             if info.computed or len({tensor_at[key] for key in info.keys if key in tensor_at}) < 2:
                 continue

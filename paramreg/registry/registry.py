@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from paramreg.errors import ConfigError, RegistryError, list_names, suggest
+from paramreg.registry.attachment import attach, attached, unpickled_declarations
 from paramreg.registry.casting import cast_records
-from paramreg.registry.info import ParamInfo
+from paramreg.registry.info import AssignedInfo, ParamInfo
 from paramreg.registry.modules import unwrap
 from paramreg.registry.names import dotted
-from paramreg.registry.records import ATTRIBUTE, Records
+from paramreg.registry.records import Records
 from paramreg.registry.replicas import watch_for_ddp
 from paramreg.registry.selectors import Selector
 
@@ -45,10 +46,16 @@ class Registry:
                 "Pass the model itself, not its parameters()."
             )
         module = unwrap(module)
-        registry = vars(module).get(ATTRIBUTE)
+        registry, held = attached(module), []
         # A shallow copy of a module inherits the attribute, but may hold other tensors.
         if registry is None or registry._records.module._parameters is not module._parameters:
-            registry = vars(module)[ATTRIBUTE] = Registry(Records(module))
+            for inner in reversed(list(module.modules())):
+                held.append(unpickled_declarations(inner))
+                if held[-1] is not None and inner is not module:
+                    attach(inner, own := Registry(Records(inner)))
+                    own._records.sync()
+            registry = Registry(Records(module))
+        attach(module, registry)
         registry._records.sync(may_untie=True)
         return registry
 
@@ -97,19 +104,25 @@ class Registry:
         return _Selection(self, selector or Selector.from_fields(fields))
 
     def cast(
-        self, dtype: torch.dtype, grad_dtype: torch.dtype = torch.float32, **selector: Any
+        self,
+        dtype: torch.dtype,
+        grad_dtype: torch.dtype = torch.float32,
+        *,
+        master: str = "float32",
+        **selector: Any,
     ) -> None:
         """Turn floating-point parameters to half in place, keeping each original as its master.
 
         Casting to float32 puts the masters back. Computed values keep their dtype, except the
-        statistics of torch's batch norms, which must have that of their layer.
+        statistics of torch's batch norms, which must have that of their layer. Give the rules'
+        ``master`` here too, and float32 masters never exist side by side.
         """
         self._records.sync()
         wanted = Selector.from_fields(selector)
         chosen = list(self.select(wanted))
         if selector and not chosen:
             raise ConfigError(f"cast: {wanted!r} matches no parameter. {wanted.hint(list(self))}")
-        cast_records(chosen, self._records.by_key, dtype, grad_dtype)
+        cast_records(chosen, self._records.by_key, dtype, grad_dtype, master)
         self._records.version += 1
         watch_for_ddp(self._records)
 
@@ -137,7 +150,10 @@ class Registry:
 
 
 class _Selection(Registry):
-    """Each record is judged once, so that tags added later move nothing in or out."""
+    """The records of a parent that match a selector.
+
+    Each record is judged once, so that tags added later move nothing in or out.
+    """
 
     def __init__(self, parent: Registry, selector: Selector) -> None:
         super().__init__(parent._records)
@@ -157,8 +173,24 @@ class _Selection(Registry):
         return self._chosen
 
     def _find(self, name: str | Tensor) -> ParamInfo | None:
-        info = super()._find(name)
+        info = self._parent._find(name)
         return info if info in self._members() else None
+
+
+class AssignedRegistry(Registry):
+    """The records of a parent as one optimizer sees them: ``assigned`` has those with decisions."""
+
+    def __init__(self, parent: Registry, assigned: dict[ParamInfo, AssignedInfo]) -> None:
+        super().__init__(parent._records)
+        self.parent: Registry = parent.parent if isinstance(parent, AssignedRegistry) else parent
+        self.assigned = assigned
+
+    def _members(self) -> Any:
+        return [self.assigned.get(info, info) for info in self.parent._members()]
+
+    def _find(self, name: str | Tensor) -> ParamInfo | None:
+        info = self.parent._find(name)
+        return info and self.assigned.get(info, info)
 
 
 def require_shapes(registry: Registry) -> None:

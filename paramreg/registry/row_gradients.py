@@ -1,6 +1,6 @@
 """Sparse gradients that wait on a record, unexpanded, until the optimizer's step."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,6 +36,28 @@ class RowGradient(NamedTuple):
         return torch.sparse_coo_tensor(
             self.indices[None], values, table.shape, device=table.device, check_invariants=False
         )
+
+
+class WaitingRows(list[RowGradient]):
+    """A table's gradients since the last step. A copy is empty, as that of ``p.grad`` is.
+
+    Attributes:
+        applied_by: The optimizers that have stepped on them, while another has yet to.
+    """
+
+    applied_by: frozenset[Any] = frozenset()
+
+    def append(self, rows: RowGradient) -> None:
+        if self.applied_by:  # a new backward pass has begun
+            self.clear()
+        super().append(rows)
+
+    def clear(self) -> None:
+        self.applied_by = frozenset()
+        super().clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WaitingRows, ()
 
 
 def fold_row_gradients(info: "ParamInfo") -> None:

@@ -1,12 +1,13 @@
 """Update rules: hyperparameters, state and arithmetic, a file per family."""
 
-from paramreg.rules import ops
+from paramreg.rules import modifiers, ops
 from paramreg.rules.adagrad import FTRL, Adagrad, RowWiseAdagrad
 from paramreg.rules.adam import LAMB, Adam, AdamW
 from paramreg.rules.base import Rule
 from paramreg.rules.muon import Muon
 from paramreg.rules.rmsprop import Adadelta, RMSprop
 from paramreg.rules.sgd import SGD
+from paramreg.rules.state import State
 from paramreg.rules.torch_rule import TorchRule
 
 __all__ = [
@@ -22,7 +23,9 @@ __all__ = [
     "RMSprop",
     "RowWiseAdagrad",
     "Rule",
+    "State",
     "TorchRule",
+    "modifiers",
     "ops",
 ]
 

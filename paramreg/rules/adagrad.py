@@ -9,6 +9,7 @@ from paramreg.rules.base import Rule
 from paramreg.rules.descent import Descent, penalised, signed
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import real
+from paramreg.rules.state import State
 from paramreg.schedules import Real
 
 
@@ -68,7 +69,7 @@ class RowWiseAdagrad(Rule):
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
         if hyper.decoupled_weight_decay:
-            param = param * hyper.kept
+            param = ops.decayed(param, hyper.kept)
         else:
             grad = penalised(grad, param, hyper)
         state.sum += ops.row_mean(grad * grad)
@@ -83,7 +84,8 @@ class FTRL(Rule):
         n     <- n + grad**2
         param <- (l1 * sign(z) - z) / ((beta + sqrt(n)) / lr + l2) if abs(z) > l1 else 0
 
-    State: ``n`` and ``z``. At ``lr`` 0 nothing changes, state included.
+    State: ``n`` and ``z``, never narrowed, since they decide the weights alone.
+    At ``lr`` 0 nothing changes, state included.
     """
 
     lr: Real = real(1e-2)
@@ -91,8 +93,8 @@ class FTRL(Rule):
     l1: Real = real(0.0)
     l2: Real = real(0.0)
 
-    def initial_state(self) -> dict[str, float]:
-        return {"n": 0.0, "z": 0.0}
+    def initial_state(self) -> dict[str, State]:
+        return {"n": State(0.0, exact=True), "z": State(0.0, exact=True)}
 
     def scalars(self: Any, step: int) -> dict[str, float]:
         return {"per_lr": 1 / self.lr if self.lr else 0.0}

@@ -52,7 +52,7 @@ class _AdamFamily(Descent):
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
         grad = signed(grad, hyper)
         if hyper.decoupled_weight_decay:
-            param = param * hyper.kept
+            param = ops.decayed(param, hyper.kept)
         else:
             grad = penalised(grad, param, hyper)
         return param - hyper.lr * _direction(grad, state, hyper)
@@ -106,7 +106,9 @@ class LAMB(Rule):
         super().__attrs_post_init__()
         low, high = self.lower_bound, self.upper_bound
         if isinstance(low, float) and isinstance(high, float) and 0 < high < low:
-            raise ConfigError(f"LAMB: lower_bound {low:g} is above upper_bound {high:g}.")
+            raise ConfigError(
+                f"LAMB: lower_bound {low:g} is above upper_bound {high:g}.", key="lower_bound"
+            )
 
     def initial_state(self) -> dict[str, float]:
         return dict(_MOMENTS)

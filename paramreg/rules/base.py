@@ -1,27 +1,41 @@
 """What every update rule has in common."""
 
-import functools
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from types import NoneType
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import attrs
+from torch import Tensor
 
-from paramreg.errors import ConfigError, suggest
+from paramreg.errors import ConfigError
 from paramreg.rules.expression import Expr
-from paramreg.rules.fields import ANY, FRACTION, checked_real, checked_setting, range_of, real
-from paramreg.schedules import Real, constant_under_compile, scaled
+from paramreg.rules.fields import ANY, FRACTION, added, added_fields, real
+from paramreg.rules.hyperparameters import Hyperparameters
+from paramreg.rules.modifier import Modifier, snake_name
+from paramreg.rules.state import State, described
+from paramreg.schedules import Real, is_plain_function, scaled
+
+
+def _as_modifiers(value: Any) -> tuple[Modifier, ...]:
+    listed = (
+        tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    )
+    for index, modifier in enumerate(listed):
+        if not isinstance(modifier, Modifier):
+            raise ConfigError(
+                f"modifiers takes objects such as modifiers.ClipNorm(1.0), got {modifier!r}.",
+                key=f"modifiers[{index}]",
+            )
+    return listed
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Rule:
+class Rule(Hyperparameters):
     """How one parameter is updated: hyperparameters, state and arithmetic.
 
     To write a rule, subclass this under ``@attrs.frozen(kw_only=True)``, declare hyperparameters
     as fields, and define ``update``; also ``initial_state`` and ``scalars`` where needed. Every
-    ``float`` field takes a schedule, and the rule runs on every backend.
+    ``float`` field takes a schedule, and the rule runs on every backend and in every format.
 
     Args:
         lr: The learning rate.
@@ -31,6 +45,15 @@ class Rule:
         capacity_ratio: The share of the elements that train.
         min_capacity: The fewest elements that train, whatever the ratio.
         masked_out_value: What the other elements are set to; with None they keep their values.
+        state_bits: The bits in which each element of a large tensor's state is stored.
+        master: How a half parameter's further bits are kept.
+        modifiers: Changes to the gradient, the step or the result, applied in order.
+
+    Attributes:
+        on_touched_rows: Whether a sparse gradient may update its rows alone. If not, the whole
+            table is updated, with zero gradients for the other rows.
+        matrix_stages_can_fail: Whether the functions given to ``ops.on_matrices`` may raise. If so
+            they all run before the step's first write; if not, a few at a time, in less memory.
     """
 
     lr: Real = real(1e-3)
@@ -40,21 +63,28 @@ class Rule:
     capacity_ratio: Real = real(1.0, FRACTION)
     min_capacity: int = 8192
     masked_out_value: Real | None = real(None, ANY)
+    state_bits: Literal[32, 16, 8] = added(32)
+    master: Literal["float32", "extra16", "extra8", "none"] = added("float32")
+    modifiers: tuple[Modifier, ...] = added((), converter=_as_modifiers)
 
-    def initial_state(self) -> dict[str, float]:
-        """The name and first value of each state tensor, which is shaped like the parameter."""
-        return {}
+    on_touched_rows: ClassVar[bool] = True
+    matrix_stages_can_fail: ClassVar[bool] = True
+    # Keys of state that begin with this belong to other code, which creates and shapes them.
+    foreign_prefix: ClassVar[str] = ""
+
+    if TYPE_CHECKING:  # a subclass may take the parameter's shape, or not
+        initial_state: ClassVar[Callable[..., Mapping[str, float | State]]]
+    else:
+
+        def initial_state(self) -> Mapping[str, float | State]:
+            """The name of each tensor of state, with a ``State`` or just its first value.
+
+            Declare it as ``initial_state(self, shape)`` if it depends on the parameter's shape.
+            """
+            return {}
 
     def initial_row_state(self) -> dict[str, float]:
-        """Like ``initial_state``, for state that has one number a row."""
-        return {}
-
-    def scalars(self, step: int) -> dict[str, float]:
-        """Numbers for ``update`` that are worked out once a step, on the host, in float64.
-
-        ``step`` counts this parameter's updates from 1. Here the fields are plain numbers, and
-        ``lr`` includes ``lr_scale``. The keys must be the same on every step.
-        """
+        """Short for ``State(first, per="row")`` in ``initial_state``."""
         return {}
 
     @staticmethod
@@ -66,70 +96,27 @@ class Rule:
         """
         raise ConfigError("A rule needs a static method update(param, grad, state, hyper).")
 
+    @staticmethod
+    def averaged_value(param: Expr, state: Any, hyper: Any) -> Expr | None:
+        """Return the weight that ``optimizer.averaged()`` shows, or None if the rule has none."""
+        return None
+
+    def matrix_view(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """The ``(matrices, rows, columns)`` as which the rule sees a tensor of this shape."""
+        return 1, math.prod(shape[:1]), math.prod(shape[1:])
+
+    def for_parameter(self, info: Any) -> Self:
+        """The rule as it applies to one ``ParamInfo``, with what depends on the record settled."""
+        return self
+
     def check_shape(self, shape: Sequence[int]) -> None:
         """Raise ``ConfigError`` if the rule cannot train a parameter of this shape."""
 
-    def __init_subclass__(cls) -> None:
-        constant_under_compile(cls)
-        # As the class's own, so that attrs does not write one that shows every default.
-        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
-
-    def __attrs_post_init__(self) -> None:
-        cls: type = type(self)
-        if "__attrs_attrs__" not in vars(cls) and inspect.get_annotations(cls):
-            raise ConfigError(f"Decorate {cls.__name__} with @attrs.frozen(kw_only=True).")
-        for field, legal in _fields_and_ranges(cls):
-            value = getattr(self, field.name)
-            if value is field.default and type(value) in (float, bool, NoneType):
-                continue  # a scheduled rule is rebuilt on every step
-            where = f"{cls.__name__}: {field.name}"
-            if legal is None:
-                value = checked_setting(where, value, field.default)
-            else:
-                value = checked_real(where, value, field.default, legal)
-            object.__setattr__(self, field.name, value)
-
-    def __repr__(self) -> str:
-        fields = sorted(attrs.fields(type(self)), key=lambda field: field.name != "lr")
-        shown = [f for f in fields if f.name == "lr" or getattr(self, f.name) != f.default]
-        arguments = ", ".join(f"{f.name}={tidy_repr(getattr(self, f.name))}" for f in shown)
-        return f"{type(self).__name__}({arguments})"
-
-    def settings(self) -> dict[str, Any]:
-        """Every hyperparameter by name."""
-        return attrs.asdict(self, recurse=False)
-
-    def replace(self, **changes: Any) -> Self:
-        """A checked copy with some hyperparameters changed."""
-        settings = self.settings()
-        for key in changes:
-            if key not in settings:
-                raise ConfigError(
-                    f"{type(self).__name__} has no hyperparameter {key!r}. {suggest(key, settings)}"
-                )
-        return self._with_settings(settings | changes)
-
-    def _with_settings(self, settings: dict[str, Any]) -> Self:
-        return type(self)(**settings)
-
-    @classmethod
-    def real_fields(cls: type) -> list[str]:
-        """The fields that take a schedule."""
-        return [field.name for field, legal in _fields_and_ranges(cls) if legal is not None]
-
-    def reals(self) -> dict[str, Any]:
-        """The hyperparameters that take a schedule: each a number, a schedule, a tuple or None."""
-        return {name: getattr(self, name) for name in self.real_fields()}
-
     def map_reals(self, function: Callable[[Real], Real]) -> Self:
-        """A copy with ``function`` applied to every number and schedule."""
-        reals = self.reals()
-        mapped = {name: map_real(function, value) for name, value in reals.items()}
-        return self if mapped == reals else self.replace(**mapped)
-
-    def at(self, updates: int) -> Self:
-        """The rule with the values that its schedules have after that many updates."""
-        return self.map_reals(lambda value: value(updates) if callable(value) else value)
+        """A copy with ``function`` applied to every number and schedule, its modifiers' too."""
+        rule, modifiers = Hyperparameters.map_reals(self, function), common(self, "modifiers")
+        mapped = tuple(modifier.map_reals(function) for modifier in modifiers)
+        return rule if mapped == modifiers else rule.replace(modifiers=mapped)
 
     def scaled(self, factor: float) -> Self:
         """A copy with ``lr_scale`` multiplied by ``factor``."""
@@ -137,27 +124,55 @@ class Rule:
 
     def state_elements(self, shape: Sequence[int]) -> int:
         """How many numbers of state a parameter of this shape has."""
-        per_element, per_row = len(self.initial_state()), len(self.initial_row_state())
-        return per_element * math.prod(shape) + per_row * math.prod(shape[:1])
+        return len(state_of(self, shape)[""]) * math.prod(shape)
+
+    def state_family(self) -> type:
+        """A parameter keeps its state through a change of rule that leaves this the same."""
+        return type(self)
+
+    def example_state(self, like: Tensor) -> dict[str, Any]:
+        """Foreign state of the right keys and shapes, for loaders that fill only what exists."""
+        return {}
+
+    def from_torch_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """A torch optimizer's state of one parameter, under this rule's keys."""
+        return dict(state)
 
 
-def map_real(function: Callable[[Real], Any], value: Any) -> Any:
-    """Apply ``function`` to the value of a real-valued field, or to each of its parts."""
-    if isinstance(value, tuple):
-        return tuple(map(function, value))
-    return None if value is None else function(value)
+ADDED_FIELDS = added_fields(Rule)
 
 
-def tidy_repr(value: Any) -> str:
-    """``repr``, without the last digits of a float, which a product leaves ragged."""
-    return repr(float(f"{value:.12g}") if isinstance(value, float) else value)
+def common(rule: Rule, name: str) -> Any:
+    """A rule's ``state_bits``, ``master`` or ``modifiers``.
+
+    A subclass that declares a field of that name means something else by it, and gets the default.
+    """
+    return getattr(rule, name) if name in added_fields(type(rule)) else ADDED_FIELDS[name]
 
 
-def is_scheduled(value: Any) -> bool:
-    """Whether a field's value, or a part of it, is a schedule."""
-    return any(map(callable, value)) if isinstance(value, tuple) else callable(value)
+def storage_settings(rule: Rule | None) -> dict[str, Any]:
+    """The rule's ``state_bits`` and ``master``, where they are not the defaults."""
+    found = {name: common(rule, name) for name in ("state_bits", "master")} if rule else {}
+    return {name: value for name, value in found.items() if value != ADDED_FIELDS[name]}
 
 
-@functools.cache
-def _fields_and_ranges(cls: type) -> list[tuple[attrs.Attribute, Any]]:
-    return [(field, range_of(field)) for field in attrs.fields(cls)]
+def parts_of(rule: Rule) -> dict[str, Rule | Modifier]:
+    """The rule and then its modifiers, each by the prefix of its state's keys."""
+    parts: dict[str, Rule | Modifier] = {"": rule}
+    for modifier in common(rule, "modifiers"):
+        prefix = snake_name(type(modifier)) + "_"
+        parts[prefix if prefix not in parts else f"{prefix}{len(parts)}_"] = modifier
+    return parts
+
+
+def state_of(rule: Rule, shape: Sequence[int]) -> dict[str, dict[str, State]]:
+    """All the state that is declared for a parameter of this shape: by prefix, then by name."""
+    state = {p: described(part.initial_state, shape) for p, part in parts_of(rule).items()}
+    state[""] |= {name: State(v, per="row") for name, v in rule.initial_row_state().items()}
+    return state
+
+
+def holds_plain_function(rule: Rule) -> bool:
+    """Whether some hyperparameter follows a function that is none of paramreg's schedules."""
+    reals = (value for part in parts_of(rule).values() for value in part.reals().values())
+    return any(map(is_plain_function, reals))

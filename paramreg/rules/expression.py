@@ -1,6 +1,9 @@
 """The symbolic values on which a rule's ``update`` is run, once, to record its arithmetic."""
 
-from collections.abc import Iterable
+import enum
+import functools
+import operator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn, TypeAlias
 
 from paramreg.errors import ConfigError
@@ -8,17 +11,35 @@ from paramreg.schedules import is_number
 
 Operand: TypeAlias = "Expr | float"
 
-_CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not", "active"})
+CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not"})
+
+
+class Per(enum.IntEnum):
+    """What a value may differ between. A finer level has the bits of all that it subdivides."""
+
+    RULE = 0
+    TENSOR = 1
+    ROW = 3
+    COLUMN = 5
+    BLOCK = 11  # a stretch of one row that shares an 8-bit code
+    ELEMENT = 15
+
+    @staticmethod
+    def of_result(arguments: Iterable["Expr"]) -> "Per":
+        """The level of an element-wise operation on these values."""
+        bits = functools.reduce(operator.or_, (argument.per for argument in arguments), 0)
+        return Per.ELEMENT if bits & 6 == 6 else Per(bits)
 
 
 class Expr:
-    """One operation on earlier values. A leaf has no arguments, and a name or number as label."""
+    """One operation on earlier values. A leaf has no arguments, and its label says what it is."""
 
-    __slots__ = ("args", "label", "op")
+    __slots__ = ("args", "label", "op", "per", "stated_per")
     __array_ufunc__ = None  # numpy numbers on the left defer to the operators below
 
-    def __init__(self, op: str, *args: "Expr", label: str | float | None = None) -> None:
-        self.op, self.args, self.label = op, args, label
+    def __init__(self, op: str, *args: "Expr", label: Any = None, per: Per | None = None) -> None:
+        self.op, self.args, self.label, self.stated_per = op, args, label, per
+        self.per: Per = Per.of_result(args) if per is None else per
 
     def __hash__(self) -> int:
         return id(self)
@@ -38,6 +59,15 @@ class Expr:
             f"update() cannot call torch's {function.__name__}: it is traced, and works on no "
             "tensors. Use arithmetic and the functions of paramreg.ops."
         )
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise ConfigError(
+            "update() describes one element, which cannot be indexed. Use ops.row_mean, "
+            "ops.column_mean or ops.on_matrices."
+        )
+
+    def __rpow__(self, base: Operand) -> "Expr":
+        return as_number(base) ** self
 
     def __add__(self, other: Operand) -> "Expr":
         return arithmetic("add", self, other)
@@ -116,7 +146,7 @@ class Expr:
 def as_number(value: Operand) -> Expr:
     """Wrap a constant; a condition counts as 1 or 0."""
     if isinstance(value, Expr):
-        is_condition = value.op in _CONDITIONS
+        is_condition = value.op in CONDITIONS
         return Expr("where", value, as_number(1), as_number(0)) if is_condition else value
     if not (is_number(value) or isinstance(value, bool)):
         raise ConfigError(f"update() works on elements and numbers, got {value!r}.")
@@ -125,7 +155,7 @@ def as_number(value: Operand) -> Expr:
 
 def as_condition(value: Operand) -> Expr:
     """A number holds where it is not zero."""
-    is_condition = isinstance(value, Expr) and value.op in _CONDITIONS
+    is_condition = isinstance(value, Expr) and value.op in CONDITIONS
     return value if is_condition else arithmetic("ne", value, 0)  # type: ignore[return-value]
 
 
@@ -133,16 +163,38 @@ def arithmetic(op: str, *operands: Operand) -> Expr:
     return Expr(op, *map(as_number, operands))
 
 
-def in_order(results: Iterable[Expr], stop_at: str = "") -> list[Expr]:
-    """All that ``results`` depend on, arguments first, not looking behind the op ``stop_at``."""
+def in_order(results: Iterable[Expr], stop_at: Collection[str] = ()) -> list[Expr]:
+    """All that ``results`` depend on, arguments first, not looking behind the ops ``stop_at``."""
     seen: dict[Expr, None] = {}
 
     def visit(node: Expr) -> None:
         if node not in seen:
-            for argument in () if node.op == stop_at else node.args:
+            for argument in () if node.op in stop_at else node.args:
                 visit(argument)
             seen[node] = None
 
     for result in results:
         visit(result)
     return list(seen)
+
+
+def rewritten(results: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> list[Expr]:
+    """Copies of ``results`` in which each node that ``replace`` answers for is that answer.
+
+    An answer that is one of the node's own arguments is rewritten in its turn.
+    """
+    copies: dict[Expr, Expr] = {}
+
+    def copy(node: Expr) -> Expr:
+        answer = replace(node)
+        if answer is not None:
+            return copies[answer] if any(answer is part for part in node.args) else answer
+        arguments = [copies[argument] for argument in node.args]
+        if all(map(operator.is_, arguments, node.args)):
+            return node
+        return Expr(node.op, *arguments, label=node.label, per=node.stated_per)
+
+    results = list(results)
+    for node in in_order(results):
+        copies[node] = copy(node)
+    return [copies[result] for result in results]

@@ -1,17 +1,26 @@
 """Declaring and checking hyperparameters."""
 
 import functools
+import inspect
 import math
-from collections.abc import Hashable
-from typing import Any
+import numbers
+import sys
+import typing
+from collections.abc import Callable, Hashable, MutableSequence, Sequence
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import attrs
+import numpy as np
 import torch
 
 from paramreg.errors import ConfigError
-from paramreg.schedules import extremes, is_number
+from paramreg.schedules import Real, extremes, is_number
+
+T = TypeVar("T")
 
 _RANGE = "paramreg.range"
+_ADDED = "paramreg.added"
 
 
 @attrs.frozen
@@ -42,22 +51,74 @@ def real(default: Any, legal: Range = NON_NEGATIVE) -> Any:
     return attrs.field(default=default, metadata={_RANGE: legal})
 
 
-def range_of(field: attrs.Attribute) -> Range | None:
-    """The legal values of a real-valued field, or None for a field of another kind."""
-    if _RANGE in field.metadata:
-        return field.metadata[_RANGE]
-    if "float" in str(field.type) or "Real" in str(field.type) or isinstance(field.default, float):
-        return NON_NEGATIVE if field.name in ("lr", "eps", "weight_decay") else ANY
-    return None
+def added(default: Any, *, earlier: Any = attrs.NOTHING, **field: Any) -> Any:
+    """A field that released files lack. ``earlier`` is the value that they mean, if no default.
+
+    It is left out of ``param_groups``: ``torch.distributed.checkpoint`` refuses a checkpoint that
+    lacks one of a group's keys.
+    """
+    metadata = {_ADDED: default if earlier is attrs.NOTHING else earlier}
+    return attrs.field(default=default, metadata=metadata, **field)
 
 
-def checked_real(where: str, value: Any, default: Any, legal: Range) -> Any:
+def _once_for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return functools.cache(function)
+
+
+@_once_for_each_class
+def added_fields(cls: type) -> dict[str, Any]:
+    """The class's fields that were declared by ``added``, with their values in released files."""
+    return {f.name: f.metadata[_ADDED] for f in attrs.fields(cls) if _ADDED in f.metadata}
+
+
+class FieldSpec(NamedTuple):
+    """A field, with the range of a real-valued one and the choices of a ``Literal``."""
+
+    field: attrs.Attribute
+    legal: Range | None
+    choices: tuple[Any, ...]
+
+
+@_once_for_each_class
+def field_specs(cls: type) -> list[FieldSpec]:
+    """Describe each field of an attrs class, by its declared type and its default."""
+    specs = []
+    for field in attrs.fields(cls):
+        kind, legal = _resolved_type(cls, field), field.metadata.get(_RANGE)
+        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+        if legal is None and not choices and (_holds_float(kind) or type(field.default) is float):
+            legal = NON_NEGATIVE if field.name in ("lr", "eps", "weight_decay") else ANY
+        specs.append(FieldSpec(field, legal, choices))
+    return specs
+
+
+def _resolved_type(cls: type, field: attrs.Attribute) -> Any:
+    """The field's type; ``Any`` if it is written as a string that names something out of reach."""
+    owner = next((c for c in cls.__mro__ if field.name in inspect.get_annotations(c)), cls)
+    names = {"Real": Real} | vars(sys.modules.get(owner.__module__, typing))
+    holder = SimpleNamespace(__annotations__={"value": field.type})
+    try:
+        return typing.get_type_hints(holder, names)["value"]
+    except (NameError, AttributeError, TypeError):
+        return Any
+
+
+def _holds_float(kind: Any) -> bool:
+    if typing.get_origin(kind) is not None:
+        return typing.get_origin(kind) is not Literal and any(map(_holds_float, kind.__args__))
+    return kind is numbers.Real or (
+        isinstance(kind, type) and issubclass(kind, float | np.floating)
+    )
+
+
+def checked_real(owner: str, key: str, value: Any, default: Any, legal: Range) -> Any:
     """Return ``value`` as floats and hashable schedules, or say what is wrong with it."""
-    is_sequence = isinstance(value, tuple | list)
+    is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
     if isinstance(default, tuple) and not (is_sequence and len(value) == len(default)):
-        raise ConfigError(f"{where} takes {len(default)} values, like {default}; got {value!r}.")
+        problem = f"takes {len(default)} values, like {default}; got {value!r}"
+        raise ConfigError(f"{owner}: {key} {problem}.", key=key)
     if is_sequence and not is_number(default):
-        return tuple(checked_real(f"{where}[{i}]", v, 0.0, legal) for i, v in enumerate(value))
+        return tuple(checked_real(owner, f"{key}[{i}]", v, 0.0, legal) for i, v in enumerate(value))
     if value is None and default is None:
         return None
     if isinstance(value, torch.Tensor) and value.numel() == 1:
@@ -65,19 +126,26 @@ def checked_real(where: str, value: Any, default: Any, legal: Range) -> Any:
     for extreme in extremes(value):
         if extreme not in legal:
             source = f" from {value!r}" if callable(value) else ""
-            raise ConfigError(f"{where} must be {legal}, or a schedule; got {extreme!r}{source}.")
+            problem = f"must be {legal}, or a schedule; got {extreme!r}{source}"
+            raise ConfigError(f"{owner}: {key} {problem}.", key=key)
     if not callable(value):
         return float(value)
     return value if isinstance(value, Hashable) else functools.partial(value)
 
 
-def checked_setting(where: str, value: Any, default: Any) -> Any:
-    """Check a field that is not real-valued against the kind of its default."""
-    if isinstance(default, bool):
-        if not isinstance(value, bool):
-            raise ConfigError(f"{where} must be True or False, got {value!r}.")
+def checked_setting(owner: str, spec: FieldSpec, value: Any) -> Any:
+    """Check a field that is not real-valued against its choices, or the kind of its default."""
+    key, default, wanted = spec.field.name, spec.field.default, ""
+    if spec.choices:
+        if value in spec.choices:
+            return spec.choices[spec.choices.index(value)]
+        wanted = f"one of {', '.join(map(repr, spec.choices))}"
+    elif isinstance(default, bool):
+        wanted = "" if isinstance(value, bool) else "True or False"
     elif isinstance(default, int):
-        if not (is_number(value) and value in NON_NEGATIVE and value == int(value)):
-            raise ConfigError(f"{where} must be a whole number of at least 0, got {value!r}.")
-        return int(value)
-    return tuple(value) if isinstance(value, list) else value
+        if is_number(value) and value in NON_NEGATIVE and value == int(value):
+            return int(value)
+        wanted = "a whole number of at least 0"
+    if wanted:
+        raise ConfigError(f"{owner}: {key} must be {wanted}, got {value!r}.", key=key)
+    return tuple(value) if isinstance(value, MutableSequence) else value

@@ -2,9 +2,8 @@
 
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -12,20 +11,19 @@ from torch import Tensor
 
 from paramreg.errors import ConfigError, suggest
 from paramreg.rules import ops
+from paramreg.rules.base import Rule
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import ANY, FRACTION, real
-from paramreg.rules.whole import Whole, WholeTensorRule, transformed
 from paramreg.schedules import Real
 
 _RATE_ADJUSTMENTS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
 }
-_ELEMENTS_PER_STACK = 1 << 26
 
 
 @attrs.frozen(kw_only=True, repr=False)
-class Muon(WholeTensorRule):
+class Muon(Rule):
     """Step along the nearest orthogonal matrix to the momentum (Jordan et al., 2024), as torch.
 
         buffer <- momentum * buffer + (1 - momentum) * grad
@@ -44,6 +42,8 @@ class Muon(WholeTensorRule):
     eps: Real = real(1e-7)
     ns_steps: int = 5
     adjust_lr_fn: str | None = None
+
+    matrix_stages_can_fail: ClassVar[bool] = False
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -68,25 +68,15 @@ class Muon(WholeTensorRule):
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
         state.momentum_buffer = buffer = ops.lerp(state.momentum_buffer, grad, hyper.grad_share)
         direction = ops.lerp(grad, buffer, hyper.momentum) if hyper.nesterov else buffer
-        return param * hyper.kept - hyper.lr * transformed(direction)
+        return ops.decayed(param, hyper.kept) - hyper.lr * ops.on_matrices(
+            _orthogonalised, direction
+        )
 
-    @staticmethod
-    def transform(parameters: Sequence[Whole]) -> None:
-        alike = defaultdict(list)
-        for rule, (direction,), _ in parameters:
-            if direction.numel():
-                settings = (rule.ns_coefficients, rule.ns_steps, rule.eps, rule.adjust_lr_fn)
-                alike[direction.shape, *settings].append(direction)
-        for (shape, coefficients, steps, eps, adjustment), directions in alike.items():
-            rows, columns = shape[0], math.prod(shape[1:])
-            factor = _RATE_ADJUSTMENTS[adjustment or "original"](rows, columns)
-            per_stack = max(1, _ELEMENTS_PER_STACK // (rows * columns))
-            for start in range(0, len(directions), per_stack):
-                part = directions[start : start + per_stack]
-                stack = torch.stack(part).reshape(-1, rows, columns)
-                results = _newton_schulz(stack, coefficients, steps, eps)
-                for direction, result in zip(part, results, strict=True):
-                    direction.copy_(result.reshape(shape)).mul_(factor)
+
+def _orthogonalised(hyper: Any, state: Any, stack: Tensor) -> Tensor:
+    factor = _RATE_ADJUSTMENTS[hyper.adjust_lr_fn or "original"](*stack.shape[1:])
+    result = _newton_schulz(stack, hyper.ns_coefficients, hyper.ns_steps, hyper.eps)
+    return result.to(stack.dtype) * factor
 
 
 def _newton_schulz(stack: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:

@@ -3,22 +3,46 @@
 ``+ - * / **``, comparisons and ``& | ~`` work as well.
 """
 
-from paramreg.rules.expression import Expr, Operand, arithmetic, as_condition, as_number
+import itertools
+from collections.abc import Callable
+from typing import NoReturn
+
+from torch import Tensor
+
+from paramreg.errors import suggest
+from paramreg.rules.expression import Expr, Operand, Per, arithmetic, as_condition, as_number
 
 __all__ = [
     "abs",
+    "atan2",
     "clamp",
+    "column_mean",
+    "decayed",
     "exp",
     "lerp",
     "log",
+    "max",
     "maximum",
+    "mean",
     "minimum",
     "norm",
+    "on_matrices",
     "row_mean",
+    "rsqrt",
+    "rule_sum",
     "sign",
+    "softplus",
     "sqrt",
+    "sum",
+    "tanh",
     "where",
 ]
+
+_calls = itertools.count()
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(f"paramreg.ops has no {name!r}. {suggest(name, __all__)}")
 
 
 def abs(x: Operand) -> Expr:
@@ -72,11 +96,74 @@ def lerp(start: Operand, end: Operand, weight: Operand) -> Expr:
     return start + weight * (as_number(end) - start)
 
 
+def rsqrt(x: Operand) -> Expr:
+    """``1 / sqrt(x)``."""
+    return 1 / sqrt(x)
+
+
+def tanh(x: Operand) -> Expr:
+    """The hyperbolic tangent."""
+    return arithmetic("tanh", x)
+
+
+def atan2(y: Operand, x: Operand) -> Expr:
+    """The angle of the point ``(x, y)``, from ``-pi`` to ``pi``."""
+    return arithmetic("atan2", y, x)
+
+
+def softplus(x: Operand) -> Expr:
+    """``log(1 + exp(x))``, without overflow."""
+    return maximum(as_number(x), 0) + arithmetic("log1p", exp(-abs(x)))
+
+
+def decayed(param: Operand, kept: Operand) -> Expr:
+    """``param * kept``, marked as decoupled weight decay, which modifiers tell from the step."""
+    return Expr("mul", as_number(param), as_number(kept), label="decayed")
+
+
+def sum(x: Operand) -> Expr:
+    """The sum of ``x`` over the tensor, across its shards."""
+    return Expr("sum", as_number(x), per=Per.TENSOR)
+
+
+def mean(x: Operand) -> Expr:
+    """The mean of ``x`` over the tensor, across its shards."""
+    return Expr("mean", as_number(x), per=Per.TENSOR)
+
+
+def max(x: Operand) -> Expr:
+    """The largest ``x`` in the tensor, across its shards, or NaN if any is."""
+    return Expr("max", as_number(x), per=Per.TENSOR)
+
+
 def norm(x: Operand) -> Expr:
-    """The L2 norm of ``x`` over the whole tensor, across its shards. It costs a second pass."""
-    return arithmetic("norm", x)
+    """The L2 norm of ``x`` over the tensor, across its shards."""
+    return Expr("norm", as_number(x), per=Per.TENSOR)
+
+
+def rule_sum(x: Operand) -> Expr:
+    """The sum of ``x`` over all parameters that this class of rule updates in the step."""
+    return Expr("rule_sum", as_number(x), label=next(_calls), per=Per.RULE)
 
 
 def row_mean(x: Operand) -> Expr:
-    """The mean of ``x`` over the element's row: all that share its first index."""
-    return arithmetic("row_mean", x)
+    """The mean of ``x`` over the element's row in ``Rule.matrix_view``."""
+    return Expr("row_mean", as_number(x), per=Per.ROW)
+
+
+def column_mean(x: Operand) -> Expr:
+    """The mean of ``x`` over the element's column in its matrix of ``Rule.matrix_view``."""
+    return Expr("column_mean", as_number(x), per=Per.COLUMN)
+
+
+def on_matrices(function: Callable[..., Tensor], *operands: Operand) -> Expr:
+    """The element of ``function(hyper, state, *stacks)``, which is torch code on full tensors.
+
+    Each operand arrives in the shape of ``Rule.matrix_view``, and the result has that shape too.
+    ``hyper`` is the rule with plain numbers. ``state`` has the parameter's ``step``, from 1, its
+    ``shape``, and each ``State`` with a ``shape`` of its own, to be assigned to or changed in
+    place. If the rule has no such state, stacks of several parameters may arrive joined.
+    """
+    if not (callable(function) and operands):
+        raise TypeError("ops.on_matrices takes a function, then at least one operand.")
+    return Expr("on_matrices", *map(as_number, operands), label=function, per=Per.ELEMENT)

@@ -29,7 +29,9 @@ class SGD(Descent):
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
         if self.nesterov and self.dampening != 0:
-            raise ConfigError(f"SGD: nesterov needs a dampening of 0, got {self.dampening!r}.")
+            raise ConfigError(
+                f"SGD: nesterov needs a dampening of 0, got {self.dampening!r}.", key="dampening"
+            )
 
     def initial_state(self) -> dict[str, float]:
         return {} if self.momentum == 0 else {"momentum_buffer": 0.0}

@@ -3,26 +3,26 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 import attrs
 import torch
 from torch import Tensor
 
 from paramreg.errors import ConfigError, suggest
-from paramreg.rules.base import Rule, tidy_repr
+from paramreg.rules import ops
+from paramreg.rules.base import ADDED_FIELDS, Rule
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import ANY, checked_real
-from paramreg.rules.whole import Whole, WholeTensorRule, transformed
+from paramreg.rules.hyperparameters import tidy_repr
 from paramreg.schedules import is_number
 
 _COMMON = tuple(attrs.fields_dict(Rule))
-_STATE_PREFIX = "torch_"  # keeps the class's own "step" apart from ours
 
 
 @attrs.frozen(kw_only=True, repr=False, init=False)
-class TorchRule(WholeTensorRule):
+class TorchRule(Rule):
     """Train with ``optimizer_class(params, **kwargs)``, one parameter at a time and unfused.
 
     Schedules, masters, clipping and capacity work as with any rule. The class must need no closure.
@@ -31,16 +31,19 @@ class TorchRule(WholeTensorRule):
     optimizer_class: type
     options: tuple[tuple[str, Any], ...]
 
+    foreign_prefix: ClassVar[str] = "torch_"  # keeps the class's own "step" apart from ours
+
     def __init__(self, optimizer_class: type, **kwargs: Any) -> None:
         defaults = _defaults_of(optimizer_class)
-        common = {key: kwargs.pop(key) for key in _COMMON if key in kwargs}
+        ours = [key for key in _COMMON if not (key in ADDED_FIELDS and key in defaults)]
+        common = {key: kwargs.pop(key) for key in ours if key in kwargs}
         if is_number(defaults.get("lr")):
             common.setdefault("lr", defaults["lr"])
         options = {key: value for key, value in defaults.items() if key != "lr"} | kwargs
         for key, value in options.items():
             if _is_real(defaults.get(key)):
-                where = f"{optimizer_class.__name__}: {key}"
-                options[key] = checked_real(where, value, defaults[key], ANY)
+                where = optimizer_class.__name__
+                options[key] = checked_real(where, key, value, defaults[key], ANY)
             elif isinstance(value, list):
                 options[key] = tuple(value)
         self.__attrs_init__(
@@ -69,43 +72,42 @@ class TorchRule(WholeTensorRule):
         defaults = _defaults_of(self.optimizer_class)
         return super().reals() | {k: v for k, v in self.options if _is_real(defaults.get(k))}
 
-    def state_elements(self, shape: Sequence[int]) -> int:
-        state = self.example_state(torch.empty(shape, device="meta")).values()
-        return sum(value.numel() for value in state if isinstance(value, Tensor) and value.ndim)
+    def state_family(self) -> type:
+        return self.optimizer_class
 
     def example_state(self, like: Tensor) -> dict[str, Any]:
-        """State of the right keys and shapes, for loaders that fill only what already exists."""
-        state: dict[str, Any] = {}
+        own: dict[str, Any] = {}
         with contextlib.suppress(RuntimeError, ValueError):  # the real step reports it
-            self.at(0)._step(torch.zeros_like(like), torch.zeros_like(like), state)
-        return state
+            own = self.at(0)._step(torch.zeros_like(like), torch.zeros_like(like), {})
+        return self.from_torch_state(own)
+
+    def from_torch_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.foreign_prefix + key: value for key, value in state.items()}
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        return transformed(param, grad)
+        return ops.on_matrices(TorchRule._stepped, param, grad)
 
-    @staticmethod
-    def transform(parameters: Sequence[Whole]) -> None:
-        for rule, (param, grad), state in parameters:
-            rule._step(param, grad, state)
+    def _stepped(self, state: Any, param: Tensor, grad: Tensor) -> Tensor:
+        prefix, stored = self.foreign_prefix, vars(state)
+        own = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
+        value = param.reshape(state.shape)
+        # Before the first step there is only the example.
+        own = self._step(value, grad.reshape(state.shape), own if state.step > 1 else {})
+        stored.update(self.from_torch_state(own))
+        return value.reshape(param.shape)
 
     def _optimizer_for(self, param: Tensor) -> torch.optim.Optimizer:
         return self.optimizer_class([param], lr=self.lr, **dict(self.options))
 
-    def _step(self, param: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
+    def _step(self, param: Tensor, grad: Tensor, own: dict[str, Any]) -> dict[str, Any]:
+        """Update ``param`` from the class's ``own`` state, and return its new state."""
         needs_sparse = issubclass(self.optimizer_class, torch.optim.SparseAdam)
         param.grad = grad.to_sparse(1) if needs_sparse else grad
         optimizer = self._optimizer_for(param)
-        if state.get("step"):  # before the first step there is only the example
-            own = (key for key in state if key.startswith(_STATE_PREFIX))
-            optimizer.state[param] = {key.removeprefix(_STATE_PREFIX): state[key] for key in own}
+        optimizer.state[param] = own
         optimizer.step()
-        state.update(wrap_state(optimizer.state[param]))
-
-
-def wrap_state(own: Mapping[str, Any]) -> dict[str, Any]:
-    """A torch optimizer's state of one parameter, under the keys that it has in a TorchRule's."""
-    return {_STATE_PREFIX + key: value for key, value in own.items()}
+        return optimizer.state[param]
 
 
 def _is_real(default: Any) -> bool:

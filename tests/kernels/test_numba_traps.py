@@ -38,19 +38,18 @@ def run(script, cache, **env):
     return result.stdout
 
 
-def test_cached_kernels_are_reused_never_confused_and_mended_when_damaged(tmp_path):
+def test_rules_are_never_confused_and_cached_helpers_are_mended_when_damaged(tmp_path):
     run("check(1, 9)", tmp_path)
-    run("check(2, 9)", tmp_path)
     both = "check(1, 9); check(2, 9)"
     log = run(both, tmp_path, NUMBA_DEBUG_CACHE="1")
-    assert log.count("data loaded") == 4  # two rules, the loop over tasks, the header reader
+    assert log.count("data loaded") == 2  # the loop over tasks, and the header reader
     assert "data saved" not in log
 
     for i, path in enumerate(sorted(tmp_path.rglob("*.nbi"))):
         damaged = path if i % 2 else next(path.parent.glob(f"{path.stem}.*.nbc"))
         damaged.write_bytes(damaged.read_bytes()[:20])
     run(both, tmp_path)
-    assert run(both, tmp_path, NUMBA_DEBUG_CACHE="1").count("data saved") == 4
+    assert run(both, tmp_path, NUMBA_DEBUG_CACHE="1").count("data saved") == 2
 
 
 def test_without_a_cache_or_f16c_and_from_two_threads_at_once(tmp_path):
@@ -116,16 +115,18 @@ def test_moments_are_flushed_before_they_turn_denormal(backend):
 
 def test_new_values_compile_nothing():
     model = model_of(torch.ones(40))
-    optimizer = pr.RegistryOptimizer(model, pr.LAMB(lr=lambda step: 0.5**step))
+    switched_on = dict(upper_bound=9, clip_value=9, capacity_ratio=0.3, masked_out_value=1)
+    switched_on["min_capacity"] = 1
+    optimizer = pr.RegistryOptimizer(model, pr.LAMB(lr=lambda step: 0.5**step, **switched_on))
     train(model, optimizer, 1)
-    compiled = compiler.kernel_from_source.cache_info().misses
+    compiled = compiler.compile_module.cache_info().misses
     for values in [
         {"betas": (0.1, 0.2), "eps": 1, "weight_decay": 0.5, "upper_bound": 2},
         {"clip_value": 1, "capacity_ratio": 0.5, "min_capacity": 0, "masked_out_value": 0},
     ]:
         optimizer.update_hyper_parameters(values)
         train(model, optimizer, 2)
-    assert compiler.kernel_from_source.cache_info().misses == compiled
+    assert compiler.compile_module.cache_info().misses == compiled
 
 
 @pytest.mark.huge

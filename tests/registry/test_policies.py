@@ -11,7 +11,8 @@ from torch import nn
 import paramreg as pr
 from paramreg import Policy, brew
 from paramreg.errors import ConfigError
-from paramreg.registry.policies import assign
+from paramreg.optim import optimizer_for
+from paramreg.registry.policies import decide
 
 SGD, ADAM = pr.SGD(lr=0.5), pr.AdamW(lr=0.25)
 
@@ -26,8 +27,14 @@ def network(blocks=2):
 
 def decided(policies, default=ADAM, model=None):
     registry = pr.Registry.from_module(model or network())
-    assign(registry, default, policies, fresh=True)
+    pr.RegistryOptimizer(registry, default, policies, backend="torch")
     return registry
+
+
+def applied(registry, policies):
+    """Start from the rules in force, as the optimizer that gave them would."""
+    decisions = decide(registry, None, policies, fresh=False)
+    optimizer_for(registry, decisions, backend="torch")
 
 
 def outcome(registry):
@@ -64,7 +71,7 @@ def test_a_new_optimizer_starts_from_the_declarations_and_apply_from_what_is_in_
         model=model,
     )
     assert model.bn.weight.requires_grad and not model.blocks[0][0].weight.requires_grad
-    assign(registry, None, [Policy(tags="body", ndim=2, frozen=False)], fresh=False)
+    applied(registry, [Policy(tags="body", ndim=2, frozen=False)])
     assert [i.trainable for i in registry.select(name="blocks.0.0.*")] == [True, False]
     assert registry["head.bias"].optimizer == pr.LAMB()
     assert outcome(decided([], model=model)) == declared
@@ -89,7 +96,7 @@ def test_a_bad_policy_is_named_and_changes_nothing(policy, message):
     registry = decided([])
     before = outcome(registry)
     with pytest.raises(ConfigError, match=message):
-        assign(registry, None, [Policy(frozen=True, add_tags="x"), policy], fresh=False)
+        applied(registry, [Policy(frozen=True, add_tags="x"), policy])
     assert outcome(registry) == before
 
 
@@ -231,11 +238,11 @@ def test_selectors_mean_what_they_say_and_compose(first, second):
 def test_the_last_policy_that_matches_wins(selectors):
     policies = [Policy(**s, set={"lr": n}, optional=True) for n, s in enumerate(selectors)]
     untied = pr.Registry.from_module(MODEL).select(exclude={"tags": ["shared", "computed"]})
-    assign(untied, ADAM, policies, fresh=True)
+    decisions = decide(untied, ADAM, policies)
     matches = list(map(selected, selectors))
     for info in untied:
         rates = [n for n, match in enumerate(matches) if id(info.param) in match]
-        assert info.optimizer.lr == (rates[-1] if rates else ADAM.lr)
+        assert decisions[info].rule.lr == (rates[-1] if rates else ADAM.lr)
 
 
 def lines_run(work):

@@ -23,3 +23,13 @@ def test_trainable_tells_trained_parameters_from_frozen_and_computed_ones(model)
 def test_trainable_is_true_or_false():
     with pytest.raises(ConfigError, match="trainable must be true or false, got 'no'"):
         pr.Selector(trainable="no")
+
+
+def test_a_policy_sees_what_earlier_policies_froze_or_released(model):
+    policies = [
+        pr.Policy(name="0.weight", frozen=False),
+        pr.Policy(name="0.bias", frozen=True),
+        pr.Policy(trainable=True, set={"lr": 0.5}),
+    ]
+    registry = pr.RegistryOptimizer(model, pr.SGD(lr=0.1), policies, backend="torch").registry
+    assert [registry[name].optimizer.lr for name in ("0.weight", "0.bias")] == [0.5, 0.1]

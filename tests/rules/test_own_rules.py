@@ -34,7 +34,7 @@ P, G = torch.randn(2, 6, 7, generator=torch.Generator().manual_seed(0))
 
 
 def test_lion_runs_fused(monkeypatch):
-    monkeypatch.delattr(eager.EagerBatch, "run")
+    monkeypatch.delattr(eager.EagerLauncher, "run")
     model = model_of(torch.zeros(4))
     train(model, pr.RegistryOptimizer(model, Lion(lr=0.5)), 1)
     assert torch.equal(model[0], -0.5 * model[0].grad.sign())
@@ -99,7 +99,6 @@ def set_state(name, value):
         (rule_with(lambda p, g, s, h: p * h.lrr), "Did you mean 'lr'"),
         (rule_with(lambda p, g, s, h: None), "must return"),
         (rule_with(lambda p, g, s, h: p * torch.ones(3)), "elements and numbers"),
-        (rule_with(lambda p, g, s, h: ops.norm(p * ops.norm(g))), "cannot be nested"),
         (rule_with(set_state("m", abs)), "does not declare"),
         (rule_with(set_state("r", abs), row_state="r"), "only by ops.row_mean"),
         (rule_with(lambda p, g, s, h: p, ["step"]), "another name"),

@@ -1,36 +1,29 @@
-"""Running both passes of a rule that takes norms within one task."""
+"""Running several kernels within one task, while a small tensor is still in the cache."""
 
 import functools
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from paramreg.kernels.cpu.compiler import compile_kernel
-from paramreg.kernels.cpu.primitives import call_kernel, float64_at, int64_at
-from paramreg.kernels.cpu.threads import Job
+from paramreg.kernels.cpu.compiler import compile_function
+from paramreg.kernels.cpu.primitives import call_kernel, int64_at
+from paramreg.kernels.cpu.threads import Calls
 
 
-def chained(first: Job, last: Job, norms: int) -> Job:
-    """One job of two that have the same tasks, each of which covers a whole tensor."""
-    calls = [part for job in (first, last) for part in (job.kernel, job.arguments.ctypes.data)]
-    arguments = np.array([*calls, norms], np.int64)
-    arrays = (first.arguments, last.arguments, *first.arrays, *last.arrays)
-    return Job(_compiled().address, arguments, first.tasks, first.elements, arrays)
+def chained(links: Sequence[Calls]) -> Calls:
+    """Join calls that have the same tasks, each of which covers a whole tensor."""
+    pairs = [(calls.kernel, calls.arguments.ctypes.data) for calls in links]
+    arguments = np.array([*pairs, (0, 0)], np.int64)
+    return Calls(_compiled().address, arguments, links[0].tasks, links[0].elements, links)
 
 
 @functools.cache
 def _compiled() -> Any:
-    return compile_kernel(_both_passes)
+    return compile_function(_call_each)
 
 
-def _both_passes(arguments: int, task: int) -> None:
-    """Hand the first kernel's sums to the last as norms; ``source`` describes their arguments."""
-    given = int64_at(arguments)
-    first, last, norms = int64_at(given[1]), int64_at(given[3]), given[4]
-    call_kernel(given[0], given[1], task)
-    slot = int64_at(last[0])[task * 3]
-    for k in range(norms):
-        norm = math.sqrt(float64_at(first[3])[task * norms + k])
-        float64_at(last[2])[(slot + 1) * last[5] - 2 - k] = norm
-    call_kernel(given[2], given[3], task)
+def _call_each(arguments: int, task: int) -> None:
+    while int64_at(arguments)[0]:
+        call_kernel(int64_at(arguments)[0], int64_at(arguments)[1], task)
+        arguments += 16

@@ -1,31 +1,23 @@
-"""Compiling kernels, and keeping them on disk where that is possible."""
+"""Machine code: for fixed helpers through numba, and for generated kernels through its LLVM."""
 
 import contextlib
 import functools
-import hashlib
-import inspect
-import math
-import os
-import sys
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
-import numpy as np
-
-from paramreg.kernels import capacity
-from paramreg.kernels.cpu import primitives
+from llvmlite import binding
+from numba.core.codegen import get_host_cpu_features
 
 
-def cache_folder() -> Path:
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME")
-    return Path(root or os.path.expanduser("~/.cache")) / "paramreg" / "kernels"
+class MachineCode(NamedTuple):
+    """A compiled kernel, whose ``address`` is valid for as long as its ``engine`` lives."""
+
+    address: int
+    engine: Any
 
 
-def compile_kernel(function: Callable[..., None]) -> Any:
+def compile_function(function: Callable[..., None]) -> Any:
     """Compile a function of int64 arguments to C, through the disk cache if that works.
 
     Keep the result for as long as its ``address`` is used.
@@ -42,34 +34,32 @@ def compile_kernel(function: Callable[..., None]) -> Any:
 
 
 @functools.cache
-def kernel_from_source(source: str) -> Any:
-    """Compile generated source.
+def compile_module(source: str) -> MachineCode:
+    """Vectorise and compile the function ``kernel`` of an LLVM module.
 
-    numba finds cached code by file and function name, and links it by name, so both carry a digest
-    of all that goes into the kernel. Otherwise one rule could run in place of another.
+    Each has an engine of its own, so that no kernel can be linked to a part of another.
     """
-    name = "kernel_" + hashlib.sha256((source + _library_source()).encode()).hexdigest()[:32]
-    source = source.replace("def kernel(", f"def {name}(")
-    path = cache_folder() / f"{name}.py"
-    _write_once(path, source)
-    module = sys.modules[f"paramreg_{name}"] = ModuleType(f"paramreg_{name}")
-    names = {key: value for key, value in vars(primitives).items() if not key.startswith("_")}
-    vars(module).update(names, math=math, np=np)
-    exec(compile(source, path, "exec"), vars(module))
-    return compile_kernel(getattr(module, name))
+    features = cpu_features()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        cpu=numba.config.CPU_NAME or binding.get_host_cpu_name(),
+        features=features,
+        opt=3,
+        jit=True,
+    )
+    module = binding.parse_assembly(source, binding.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+    passes.getModulePassManager().run(module, passes)
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return MachineCode(engine.get_function_address("kernel"), engine)
 
 
 @functools.cache
-def _library_source() -> str:
-    return "".join(Path(inspect.getfile(m)).read_text("utf-8") for m in (primitives, capacity))
-
-
-def _write_once(path: Path, source: str) -> None:
-    """numba caches only what has a source file, and discards the entry if the file is touched."""
-    with contextlib.suppress(OSError):
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            handle, draft = tempfile.mkstemp(dir=path.parent)
-            with open(handle, "w", encoding="utf-8") as file:
-                file.write(source)
-            os.replace(draft, path)
+def cpu_features() -> str:
+    """The instructions that kernels may use: the host's, or those of ``$NUMBA_CPU_FEATURES``."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    chosen = numba.config.CPU_FEATURES
+    return get_host_cpu_features() if chosen is None else chosen

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from paramreg.kernels.cpu.compiler import compile_kernel
+from paramreg.kernels.cpu.compiler import compile_function
 from paramreg.kernels.cpu.primitives import int64_at
 
 _ENTRIES_PER_PART = 1 << 16
@@ -27,7 +27,7 @@ def sort_tasks(indices: int, order: int, count: int, rows: int) -> list[tuple[in
 
 @functools.cache
 def sort_kernel() -> Any:
-    return compile_kernel(_sort_part)
+    return compile_function(_sort_part)
 
 
 def _sort_part(arguments: int, task: int) -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from paramreg.kernels.cpu.compiler import compile_kernel
+from paramreg.kernels.cpu.compiler import compile_function
 from paramreg.kernels.cpu.primitives import call_kernel, fetch_and_add, int64_at
 
 _FEWEST_ELEMENTS_FOR_THREADS = 1 << 16
@@ -32,25 +32,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-class Job(NamedTuple):
+class Calls(NamedTuple):
     """Calls of ``kernel(address of arguments, task)`` for every task below ``tasks``."""
 
     kernel: int
     arguments: np.ndarray
     tasks: int
     elements: int  # roughly, to judge whether threads pay
-    arrays: Sequence[np.ndarray] = ()  # what the arguments point to
+    kept: Sequence[Any] = ()  # what the arguments point to
 
 
-def run_jobs(jobs: Sequence[Job]) -> None:
-    """Run every task of every job, in one call, on as many threads as torch uses."""
-    if not jobs:
+def run_calls(work: Sequence[Calls]) -> None:
+    """Make all the calls on as many threads as torch uses."""
+    if not work:
         return
-    worthwhile = sum(job.elements for job in jobs) >= _FEWEST_ELEMENTS_FOR_THREADS
+    worthwhile = sum(calls.elements for calls in work) >= _FEWEST_ELEMENTS_FOR_THREADS
     parallel_for = _parallel_for() if worthwhile and not _forked else None
     threads = torch.get_num_threads() if parallel_for else 1
     rows = [
-        (job.kernel, job.arguments.ctypes.data, job.tasks, job.tasks // threads, 0) for job in jobs
+        (each.kernel, each.arguments.ctypes.data, each.tasks, each.tasks // threads, 0)
+        for each in work
     ]
     table = np.array([*rows, (0,) * 5], np.int64)
     if parallel_for is None:
@@ -62,22 +63,22 @@ def run_jobs(jobs: Sequence[Job]) -> None:
 def _take_turns(first_thread: int, end_thread: int, table: int) -> None:
     """Claim tasks a few at a time, so that no thread waits long for a slower one.
 
-    A job's row is its kernel, arguments, tasks, tasks a thread, and the tasks claimed so far.
+    A row of the table is a kernel, arguments, tasks, tasks a thread, and tasks claimed so far.
     """
-    job = int64_at(table)
-    while job[0]:
-        turn, first = 1 + job[3] // _TURNS_PER_THREAD, 0
-        while first < job[2]:
+    row = int64_at(table)
+    while row[0]:
+        turn, first = 1 + row[3] // _TURNS_PER_THREAD, 0
+        while first < row[2]:
             first = fetch_and_add(table + 32, turn)
-            for task in range(first, min(first + turn, job[2])):
-                call_kernel(job[0], job[1], task)
+            for task in range(first, min(first + turn, row[2])):
+                call_kernel(row[0], row[1], task)
         table += 40
-        job = int64_at(table)
+        row = int64_at(table)
 
 
 @functools.cache
 def _compiled() -> Any:
-    return compile_kernel(_take_turns)
+    return compile_function(_take_turns)
 
 
 @functools.cache

@@ -5,22 +5,22 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from paramreg.kernels.batch import Batch, Slot
-from paramreg.kernels.eager import EagerBatch, EagerRowBatch
-from paramreg.kernels.program import Program
+from paramreg.kernels.eager import EagerLauncher, EagerRowLauncher
+from paramreg.kernels.launcher import Launcher, Operands
+from paramreg.kernels.stages import Stages
 
-_trusted: dict[Hashable, type[Batch]] = {}
+_trusted: dict[Hashable, type[Launcher]] = {}
 _failures: list[str] = []
 
 
-def make_batch(
-    program: Program, slots: Sequence[Slot], grad_dtype: torch.dtype, *, rows: bool
-) -> Batch:
+def make_launcher(
+    stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype, *, rows: bool
+) -> Launcher:
     """A batch whose kernels are known to work. After one failure, no new kernel is tried.
 
     Batches are made while gradients are taken, so whatever fails here precedes every write.
     """
-    key = (program, slots[0].param.device, slots[0].param.dtype, grad_dtype, rows)
+    key = (stages, operands[0].param.device, operands[0].param.dtype, grad_dtype, rows)
     if key not in _trusted and not _failures:
         try:
             from paramreg.kernels.gpu.trial import checked_kind  # the first to import Triton
@@ -36,4 +36,6 @@ def make_batch(
                 RuntimeWarning,
                 stacklevel=2,
             )
-    return _trusted.get(key, EagerRowBatch if rows else EagerBatch)(slots, grad_dtype)
+    return _trusted.get(key, EagerRowLauncher if rows else EagerLauncher)(
+        stages, operands, grad_dtype
+    )

@@ -1,0 +1,186 @@
+"""The numba backend's two kinds of launcher."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paramreg.kernels.cpu.chain import chained
+from paramreg.kernels.cpu.compiler import compile_module
+from paramreg.kernels.cpu.lowering import ROWS_PER_BAND, dense_source
+from paramreg.kernels.cpu.sort import sort_kernel, sort_tasks
+from paramreg.kernels.cpu.threads import Calls, run_calls
+from paramreg.kernels.cpu.touched_rows import rows_source
+from paramreg.kernels.kernel import Buffer, Kernel
+from paramreg.kernels.launcher import Operands, Rows, StepInputs
+from paramreg.kernels.stages import Stages
+from paramreg.kernels.table import TableLauncher, field, split_into_tasks
+from paramreg.rules.expression import Per
+
+_ELEMENTS_PER_TASK = 1 << 15
+_ENTRIES_PER_TASK = 1 << 10
+_WIDEST_UNROLLED_ROW = 256
+_TENSOR, _ALONE = 0, 3  # in a task's row
+
+
+@functools.cache
+def _address(write: Callable[..., str], kernel: Kernel, grad_dtype: torch.dtype, width: int) -> int:
+    return compile_module(write(kernel, grad_dtype, width)).address
+
+
+class CpuLauncher(TableLauncher):
+    """Dense gradients."""
+
+    _write = staticmethod(dense_source)
+
+    def __init__(self, stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype):
+        super().__init__(stages, operands, grad_dtype)
+        self._sizes = self.table[:, : field("first_index")].prod(1)
+        widths = self.table[:, field("width")]
+        self._fixed_widths = np.where(widths <= _WIDEST_UNROLLED_ROW, widths, 0)
+        self._all_tasks: dict[Kernel, np.ndarray] = {}
+        for kernel in stages.kernels:
+            for width in set(self._fixed_widths.tolist()) if self._unrolls(kernel) else [0]:
+                _address(self._write, kernel, grad_dtype, width)
+
+    def _unrolls(self, kernel: Kernel) -> bool:
+        """Whether each short width gets a kernel of its own."""
+        return any(node.op == "row_mean" for node in kernel.nodes)
+
+    def run(self, kernel: Kernel, inputs: StepInputs) -> None:
+        self._run(kernel, inputs, self.working_on(inputs))
+
+    def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
+        """A tensor that is one task runs all its kernels at once, while it is in the cache."""
+        working = self.working_on(inputs)
+        if len(kernels) > 1 and all(k.over == Per.ELEMENT and not k.by_rows for k in kernels):
+            small = working & (self._sizes > 0) & (self._sizes <= _ELEMENTS_PER_TASK)
+            if small.any():
+                tasks = self._tasks(kernels[0], small)
+                run_calls([chained([self._calls(k, inputs, tasks, 0) for k in kernels])])
+                working = working & ~small
+        for kernel in kernels if working.any() else ():
+            self._run(kernel, inputs, working)
+
+    def _run(self, kernel: Kernel, inputs: StepInputs, working: np.ndarray) -> None:
+        bands = {buffer: self._sums_by_band(buffer, inputs) for buffer in kernel.column_sums}
+        tasks = self._tasks(kernel, working)
+        by_width = {0: tasks}
+        if self._unrolls(kernel):
+            widths = self._fixed_widths[tasks[:, _TENSOR]]
+            by_width = {width: tasks[widths == width] for width in set(widths.tolist())}
+        work = [self._calls(kernel, inputs, part, width) for width, part in by_width.items()]
+        run_calls(work)
+        if kernel.totals:
+            _combine_partials(kernel, inputs.totals.numpy(), working, work)
+        for buffer, tensors in bands.items():
+            for by_band, sums in zip(tensors, inputs.temporaries[buffer.place], strict=True):
+                if by_band is not None and sums is not None and by_band is not sums:
+                    torch.sum(by_band, 1, out=sums.view(len(by_band), -1))
+
+    def _sums_by_band(self, buffer: Buffer, inputs: StepInputs) -> list[Tensor | None]:
+        tensors = list(inputs.temporaries[buffer.place])
+        for i, (sums, each) in enumerate(zip(tensors, self.operands, strict=True)):
+            matrices, height, width = each.view
+            if sums is not None and height > ROWS_PER_BAND and width:
+                tensors[i] = sums.new_zeros(matrices, -(-height // ROWS_PER_BAND), width)
+        self.set_addresses(field(buffer), tensors)
+        return tensors
+
+    def _tasks(self, kernel: Kernel, working: np.ndarray) -> np.ndarray:
+        """The tasks of these tensors. How a tensor is cut never depends on the others."""
+        if kernel not in self._all_tasks:
+            self._all_tasks[kernel] = _marked(self._cut(kernel))
+        tasks = self._all_tasks[kernel]
+        return tasks if working.all() else tasks[working[tasks[:, _TENSOR]]]
+
+    def _cut(self, kernel: Kernel) -> np.ndarray:
+        counts = self.counts(kernel)
+        _, height, width = self.table[:, : field("first_index")].clip(1).T
+        if not kernel.column_sums:
+            per_item = width if kernel.by_rows else 1
+            return split_into_tasks(counts, np.maximum(_ELEMENTS_PER_TASK // per_item, 1))
+        # A task has whole matrices, or else one band of a tall one.
+        whole = np.maximum(_ELEMENTS_PER_TASK // (height * width), 1) * height
+        is_tall = height > ROWS_PER_BAND
+        groups = split_into_tasks(counts, np.where(is_tall, height, whole))
+        owners, starts, stops = groups.T
+        tasks = split_into_tasks(stops - starts, np.where(is_tall, ROWS_PER_BAND, whole)[owners])
+        group = tasks[:, _TENSOR]
+        return np.column_stack([owners[group], tasks[:, 1:] + starts[group, None]])
+
+    def _calls(self, kernel: Kernel, inputs: StepInputs, tasks: np.ndarray, width: int) -> Calls:
+        self.take_inputs(kernel, inputs)
+        totals = inputs.totals.numpy()
+        partials = np.empty((len(tasks) if kernel.totals else 0, totals.shape[1]))
+        arrays = (tasks, self.table, inputs.scalars, totals, partials)
+        widths = [array.shape[1] for array in arrays[1:4]]
+        factor = np.float64(float(inputs.factor)).view(np.int64)
+        arguments = np.array([*(array.ctypes.data for array in arrays), *widths, factor], np.int64)
+        address = _address(self._write, kernel, self.grad_dtype, width)
+        return Calls(address, arguments, len(tasks), self._elements(), arrays)
+
+    def _elements(self) -> int:
+        return int(self._sizes @ self.present)
+
+
+def _marked(tasks: np.ndarray) -> np.ndarray:
+    """Add to each task whether it is its tensor's only one."""
+    owners = tasks[:, _TENSOR]
+    return np.ascontiguousarray(np.column_stack([tasks, np.bincount(owners)[owners] == 1]))
+
+
+def _combine_partials(
+    kernel: Kernel, totals: np.ndarray, working: np.ndarray, work: Sequence[Calls]
+) -> None:
+    """Tasks' results are combined in their order, so the number of threads makes no difference."""
+    unfinished = working.copy()
+    for tasks, *_ in (calls.kept for calls in work):
+        unfinished[tasks[tasks[:, _ALONE] == 1, _TENSOR]] = False
+    for total in kernel.totals if unfinished.any() else ():
+        combine, start = (np.maximum, -math.inf) if total.op == "max" else (np.add, 0.0)
+        column = totals[:, total.position]
+        column[unfinished] = start
+        for tasks, *_, partials in (calls.kept for calls in work):
+            shared = tasks[:, _ALONE] == 0
+            with np.errstate(all="ignore"):
+                combine.at(column, tasks[shared, _TENSOR], partials[shared, total.position])
+
+
+class CpuRowLauncher(CpuLauncher):
+    """Sparse gradients: each row is summed and updated in one visit, and never written out."""
+
+    _write = staticmethod(rows_source)
+
+    def _unrolls(self, kernel: Kernel) -> bool:
+        return True
+
+    def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
+        TableLauncher.run_in_turn(self, kernels, inputs)
+
+    def _tasks(self, kernel: Kernel, working: np.ndarray) -> np.ndarray:
+        return _marked(
+            split_into_tasks(self.table[:, field("entries")] * working, _ENTRIES_PER_TASK)
+        )
+
+    def _elements(self) -> int:
+        return int(self.table[:, field("entries")] @ self.table[:, field("width")])
+
+    def take_gradients(self, grads: Sequence[Rows | None]) -> None:
+        counts = self.take_rows(grads)
+        orders = torch.empty(int(counts.sum()), dtype=torch.int64, device="cpu").split(list(counts))
+        self.grads = (grads, orders)
+        self.set_addresses(field("order"), orders)
+        present = [(e, r, o) for e, r, o in zip(self.operands, grads, orders, strict=True) if r]
+        tasks = []
+        for each, rows, order in present:
+            height = math.prod(each.param.shape[:1])
+            tasks += sort_tasks(rows.indices.data_ptr(), order.data_ptr(), len(order), height)
+        arguments = np.array(tasks, np.int64)
+        run_calls([Calls(sort_kernel().address, arguments, len(tasks), self._elements())])
+        if arguments[:, -1].any():
+            for each, rows, _ in present:
+                each.check_rows(rows)

@@ -1,0 +1,328 @@
+"""Writing a kernel as an LLVM function ``kernel(arguments, task)``, in loops that vectorise.
+
+``arguments`` is the address of the int64 that ``ARGUMENTS`` names. A task is a row of (tensor,
+start, stop, whether it is the tensor's only task). Such a task writes the tensor's totals itself;
+the others each write a row of ``partials``.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from llvmlite import ir
+
+from paramreg.kernels.cpu.emitter import DOUBLE, LONG, WORD, Emitter, Value, llvm_type
+from paramreg.kernels.cpu.halves import without_halves
+from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS, Buffer, Kernel, Total
+from paramreg.kernels.table import field
+from paramreg.rules.expression import Expr, Per, in_order
+
+ARGUMENTS = (
+    *("tasks", "table", "scalars", "totals", "partials"),  # addresses
+    *("table_width", "scalars_width", "totals_width", "factor"),  # the last is a float64's bits
+)
+# Tasks cannot add into one column's sum, so a tall matrix has a sum for each band of rows.
+ROWS_PER_BAND = 256
+
+CACHE_LINE, _PAGE = 64, 4096
+ZERO = LONG(0)
+
+
+def dense_source(kernel: Kernel, grad_dtype: torch.dtype, width: int) -> str:
+    """A task is a range of one tensor's items, or of its rows. A ``width`` of 0 is any."""
+    return _Dense(without_halves(kernel, grad_dtype), width).source()
+
+
+class Lowering:
+    """What happens within one row. A subclass visits the rows of a task.
+
+    With a fixed width, the loops over a row unroll and its gradient stays in registers.
+    """
+
+    def __init__(self, kernel: Kernel, width: int) -> None:
+        self.kernel, self.fixed_width, self.real = kernel, width, llvm_type(kernel.real)
+        self.buffers = [*kernel.buffers, *kernel.column_sums]
+        self.known: dict[Expr, Value] = {}  # all but the values of single elements
+        self.row: dict[Buffer, Value] = {}  # each buffer's pointer to the row's first value
+        self.first_index: Value = ZERO
+
+    def visit_rows(self, start: Value, stop: Value) -> None:
+        raise NotImplementedError
+
+    def source(self) -> str:
+        """The work is a function of its own, whose arguments promise that no buffers overlap."""
+        module, void = ir.Module(), ir.VoidType()
+        pointers = [llvm_type(buffer.dtype).as_pointer() for buffer in self.buffers]
+        work = ir.Function(module, ir.FunctionType(void, [LONG, LONG, *pointers]), "work")
+        work.linkage = "internal"
+        work.attributes.add("noinline")
+        for argument in work.args[2:]:
+            argument.add_attribute("noalias")
+
+        entry = ir.Function(module, ir.FunctionType(void, [LONG, LONG]), "kernel")
+        self._begin(entry)
+        addresses = [self.field(buffer) for buffer in self.buffers]
+        self.emit.call(work, [*entry.args, *map(self.emit.inttoptr, addresses, pointers)])
+        self.emit.ret_void()
+
+        self._begin(work)
+        self.base = dict(zip(self.buffers, work.args[2:], strict=True))
+        self._work(work.args[1])
+        return str(module)
+
+    def _begin(self, function: ir.Function) -> None:
+        self.emit = emit = Emitter(function)
+        given = emit.pointer(function.args[0], LONG)
+        self.given = {name: emit.item(given, i) for i, name in enumerate(ARGUMENTS)}
+        self.task = emit.at(
+            emit.pointer(self.given["tasks"], LONG), emit.mul(function.args[1], LONG(4))
+        )
+        self.fields = self._row_of("table", LONG, emit.item(self.task, 0))
+
+    def _row_of(self, array: str, kind: ir.Type, index: Value) -> Value:
+        width = self.given["totals_width" if array == "partials" else f"{array}_width"]
+        return self.emit.at(self.emit.pointer(self.given[array], kind), self.emit.mul(index, width))
+
+    def field(self, name: str | Buffer) -> Value:
+        return self.emit.item(self.fields, field(name))
+
+    def _work(self, task: Value) -> None:
+        emit = self.emit
+        self.totals = self._row_of("totals", DOUBLE, emit.item(self.task, 0))
+        self.width = LONG(self.fixed_width) if self.fixed_width else self.field("width")
+        self.tensor_index = self.field("first_index")
+        self._learn(node for node in self.kernel.nodes if node.per in (Per.RULE, Per.TENSOR))
+        self.running = {
+            total: emit.variable(LONG(-(2**63)) if total.op == "max" else DOUBLE(0))
+            for total in self.kernel.totals
+        }
+        self.visit_rows(emit.item(self.task, 1), emit.item(self.task, 2))
+        is_alone = emit.less(ZERO, emit.item(self.task, 3))
+        results = emit.select(is_alone, self.totals, self._row_of("partials", DOUBLE, task))
+        for total, variable in self.running.items():
+            value = emit.load(variable)
+            value = emit.bitcast(emit.ordered(value), DOUBLE) if total.op == "max" else value
+            emit.store(value, emit.at(results, total.position))
+        emit.ret_void()
+
+    def point_at(self, row: Value, first: Value) -> None:
+        """Make ``row`` the current one. Its first element is the tensor's number ``first``."""
+        emit, self.first_index = self.emit, self.emit.add(self.tensor_index, first)
+        for buffer, base in self.base.items():
+            offset = {Per.ELEMENT: first, Per.ROW: row}.get(buffer.per, ZERO)
+            if buffer.per == Per.BLOCK:
+                offset = emit.mul(row, self.count_of(BLOCK, self.width))
+            elif buffer.per == Per.COLUMN:
+                height = self.field("height")
+                offset = emit.sdiv(row, height)
+                if buffer in self.kernel.column_sums:
+                    band = emit.sdiv(emit.srem(row, height), LONG(ROWS_PER_BAND))
+                    offset = emit.add(emit.mul(offset, self.count_of(ROWS_PER_BAND, height)), band)
+                offset = emit.mul(offset, self.width)
+            self.row[buffer] = emit.at(base, offset)
+
+    def count_of(self, part: int, length: Value) -> Value:
+        return self.emit.sdiv(self.emit.add(length, LONG(part - 1)), LONG(part))
+
+    def update_row(self, length: Value, *, in_blocks: bool) -> None:
+        """All that happens to the ``length`` elements from the current pointers on."""
+        for node in (node for node in self.kernel.nodes if node.per == Per.ROW):
+            if node.op == "row_mean":
+                self.known[node] = self._row_mean(node.args[0], length)
+            else:
+                self._learn([node])
+        self._store({b: v for b, v in self.kernel.stores.items() if b.per == Per.ROW}, self.known)
+        with self._blocks(self.kernel.nodes, length, in_blocks) as (start, count):
+            self._update_block(start, count)
+
+    def _row_mean(self, term: Expr, length: Value) -> Value:
+        emit, total = self.emit, self.emit.variable(self.real(0))
+        with self._blocks(in_order([term], ["row_mean"]), length, False) as (start, count):
+            self._learn(n for n in in_order([term], ["row_mean"]) if n.per == Per.BLOCK)
+            with emit.for_(ZERO, count) as i:
+                emit.accumulate(total, self._elements([term], emit.add(start, i))[term])
+        return emit.fdiv(emit.load(total), emit.sitofp(length, self.real))
+
+    @contextlib.contextmanager
+    def _blocks(
+        self, nodes: list[Expr], length: Value, always: bool
+    ) -> Iterator[tuple[Value, Value]]:
+        """Loop over the row's blocks, if there is a reason to, giving each one's start and size."""
+        if not (always or any(node.per == Per.BLOCK for node in nodes)):
+            yield ZERO, length
+            return
+        with self.emit.for_(ZERO, length, BLOCK) as start:
+            self.block = self.emit.sdiv(start, LONG(BLOCK))
+            yield start, self.emit.least(self.emit.sub(length, start), LONG(BLOCK))
+
+    def before_block(self, start: Value) -> None:
+        """A chance to prefetch."""
+
+    def _update_block(self, start: Value, count: Value) -> None:
+        """One loop does all that it can. Codes and sums follow from values that it has set aside.
+
+        Sums are in float64, which would halve the width of that loop's vectors.
+        """
+        emit, kernel = self.emit, self.kernel
+        self.before_block(start)
+        late: set[Expr] = set()
+        for node in kernel.nodes:
+            if node.op in BLOCK_REDUCTIONS or late.intersection(node.args):
+                late.add(node)
+        stores = {b: value for b, value in kernel.stores.items() if b.per == Per.ELEMENT}
+        late_stores = {buffer: value for buffer, value in stores.items() if value in late}
+        terms = [*kernel.totals.values(), *kernel.column_sums.values()]
+        extremes = {
+            node: emit.variable(WORD(2**31 - 1 if node.op == "block_min" else -(2**31)))
+            for node in kernel.nodes
+            if node.op in BLOCK_REDUCTIONS
+        }
+
+        self._learn(node for node in kernel.nodes if node.per == Per.BLOCK and node not in late)
+        with emit.for_(ZERO, count) as i:
+            at = emit.add(start, i)
+            early = [node for node in in_order(kernel.results, ["row_mean"]) if node not in late]
+            values = self._elements(early, at)
+            aside = self._set_aside([*late_stores.values(), *terms], late, values, i)
+            for node, variable in extremes.items():
+                combine = emit.least if node.op == "block_min" else emit.greatest
+                emit.store(combine(emit.load(variable), values[node.args[0]]), variable)
+            self._store({b: v for b, v in stores.items() if v not in late}, values, at)
+
+        self.known |= {node: emit.load(variable) for node, variable in extremes.items()}
+        self._learn(
+            n for n in kernel.nodes if n in late and n.per == Per.BLOCK and n not in extremes
+        )
+        self._store({b: v for b, v in kernel.stores.items() if b.per == Per.BLOCK}, self.known)
+        for buffer, value in late_stores.items():
+            with self._again(value, aside, start, count) as (found, at):
+                self._store({buffer: value}, found, at)
+        for total, term in kernel.totals.items():
+            with self._again(term, aside, start, count) as (found, _):
+                self._add_to(total, emit.converted(found[term], DOUBLE))
+        for buffer, term in kernel.column_sums.items():
+            with self._again(term, aside, start, count) as (found, at):
+                place = emit.at(self.row[buffer], at)
+                emit.store(emit.fadd(emit.load(place), emit.converted(found[term], DOUBLE)), place)
+
+    def _set_aside(
+        self, needed: Sequence[Expr], late: set[Expr], values: dict[Expr, Value], i: Value
+    ) -> dict[Expr, Value]:
+        """Keep on the stack what later loops need. They work out again what a real's bits give."""
+        aside: dict[Expr, Value] = {}
+
+        def visit(node: Expr) -> None:
+            if node in self.known or node in aside or node.per == Per.BLOCK:
+                return
+            if node.op == "load" and node.label not in self.kernel.stores:
+                return
+            is_noise = any(part.op == "index" for part in in_order([node], ["bits"]))
+            kind = None if node in late else values[node].type
+            if kind == self.real or (kind == WORD and (is_noise or not node.args)):
+                aside[node] = self.emit.room(kind, BLOCK)
+                self.emit.store(values[node], self.emit.at(aside[node], i))
+            else:
+                for argument in node.args:
+                    visit(argument)
+
+        for node in needed:
+            visit(node)
+        return aside
+
+    @contextlib.contextmanager
+    def _again(
+        self, result: Expr, aside: dict[Expr, Value], start: Value, count: Value
+    ) -> Iterator[tuple[dict[Expr, Value], Value]]:
+        """Another loop over the block, giving ``result`` and the element's place in the row."""
+        with self.emit.for_(ZERO, count) as i:
+            at = self.emit.add(start, i)
+            kept = {node: self.emit.item(pointer, i) for node, pointer in aside.items()}
+            yield self._elements([result], at, kept), at
+
+    def _add_to(self, total: Total, term: Value) -> None:
+        emit, variable = self.emit, self.running[total]
+        if total.op != "max":
+            emit.accumulate(variable, emit.fmul(term, term) if total.op == "norm" else term)
+            return
+        # Compared as integers, which vectorises. Any NaN becomes the one that sorts last.
+        rank = emit.ordered(emit.bitcast(term, LONG))
+        rank = emit.select(emit.fcmp_unordered("uno", term, term), LONG(2**63 - 1), rank)
+        emit.store(emit.greatest(emit.load(variable), rank), variable)
+
+    def _store(
+        self, stores: dict[Buffer, Expr], values: dict[Expr, Value], at: Value = None
+    ) -> None:
+        for buffer, node in stores.items():
+            value = self.emit.converted(values[node], llvm_type(buffer.dtype))
+            self.emit.store(value, self._place(buffer, at))
+
+    def _place(self, buffer: Buffer, at: Value) -> Value:
+        if buffer.per in (Per.ELEMENT, Per.COLUMN, Per.BLOCK):
+            return self.emit.at(self.row[buffer], self.block if buffer.per == Per.BLOCK else at)
+        return (self.row if buffer.per == Per.ROW else self.base)[buffer]
+
+    def _learn(self, nodes: Iterable[Expr]) -> None:
+        for node in nodes:
+            self.known[node] = self._value(node, self.known, None)
+
+    def _elements(
+        self, results: Iterable[Expr], at: Value, kept: dict[Expr, Value] | None = None
+    ) -> dict[Expr, Value]:
+        """All that is known, and the values of ``results`` for the row's element ``at``."""
+        values = self.known | (kept or {})
+
+        def visit(node: Expr) -> None:
+            if node not in values:
+                for argument in node.args:
+                    visit(argument)
+                values[node] = self._value(node, values, at)
+
+        for result in results:
+            visit(result)
+        return values
+
+    def _value(self, node: Expr, values: dict[Expr, Value], at: Value) -> Value:
+        emit, label = self.emit, node.label
+        match node.op:
+            case "load":
+                value = emit.load(self._place(label, at))
+                return emit.converted(value, WORD if label.holds_words else self.real)
+            case "index":
+                return emit.add(emit.trunc(self.first_index, WORD), emit.trunc(at, WORD))
+            case "word":
+                return emit.trunc(self.field(label), WORD)
+            case "word_constant":
+                return WORD(label)
+            case "constant":
+                value = DOUBLE(label)
+            case "scalar":
+                value = emit.item(self._row_of("scalars", DOUBLE, self.field("scalar_row")), label)
+            case "factor":
+                value = emit.bitcast(self.given["factor"], DOUBLE)
+            case "reduced":
+                value = emit.item(self.totals, label.position)
+                if label.op == "norm":
+                    value = emit.call_named("llvm.sqrt.f64", DOUBLE, value)
+                elif label.op == "mean":
+                    value = emit.fdiv(value, emit.sitofp(self.field("full_size"), DOUBLE))
+            case _:
+                return emit.operation(node, self.real, *(values[x] for x in node.args))
+        return emit.converted(value, self.real)
+
+
+class _Dense(Lowering):
+    def visit_rows(self, start: Value, stop: Value) -> None:
+        if not self.kernel.by_rows:
+            self.point_at(ZERO, start)
+            self.update_row(self.emit.sub(stop, start), in_blocks=True)
+            return
+        with self.emit.for_(start, stop) as row:
+            self.point_at(row, self.emit.mul(row, self.width))
+            self.update_row(self.width, in_blocks=True)
+
+    def before_block(self, start: Value) -> None:
+        """The processor's own prefetching stops at the end of each page, so ask for the next."""
+        for buffer in (buffer for buffer in self.buffers if buffer.per == Per.ELEMENT):
+            address = self.emit.ptrtoint(self.emit.at(self.row[buffer], start), LONG)
+            for line in range(0, BLOCK * buffer.item_bytes, CACHE_LINE):
+                self.emit.prefetch(self.emit.add(address, LONG(_PAGE + line)))

@@ -1,0 +1,195 @@
+"""Cutting a traced step into the fewest trips over memory.
+
+A reduction over a tensor or a column, or a matrix stage, is a barrier: its result exists only
+after a kernel has ended. Each is computed by the earliest kernel that can. Values are recomputed
+rather than kept, except state that can be stored as soon as it is known and read back.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, TypeAlias
+
+import attrs
+import torch
+from torch import Tensor
+
+from paramreg.errors import ConfigError
+from paramreg.kernels.kernel import Buffer, Kernel, Total
+from paramreg.rules.expression import Expr, Per, in_order, rewritten
+
+BARRIERS = ("sum", "mean", "norm", "max", "rule_sum", "column_mean", "on_matrices")
+
+
+class ColumnMeans(NamedTuple):
+    """Turn the column sums that a kernel has left, on every shard, into means."""
+
+    sums: Buffer
+    means: Buffer
+
+
+class RuleSum(NamedTuple):
+    """Replace a total by its sum over all parameters of the rule."""
+
+    total: Total
+
+
+class MatrixStage(NamedTuple):
+    """Call ``function`` on full tensors, and write the result over the first operand."""
+
+    function: Callable[..., Tensor]
+    operands: tuple[Buffer, ...]
+
+
+Stage: TypeAlias = Kernel | ColumnMeans | RuleSum | MatrixStage
+
+
+@attrs.frozen(eq=False)
+class Stages:
+    """One step of a rule.
+
+    Attributes:
+        stages: What to run, in order. Weights and state are written after all matrix stages.
+        totals: How many totals each tensor has.
+        buffers: How many buffers it has, temporary ones included.
+    """
+
+    stages: tuple[Stage, ...]
+    totals: int
+    buffers: int
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [stage for stage in self.stages if isinstance(stage, Kernel)]
+
+
+def cut(
+    stores: Mapping[Buffer, Expr], readable: Mapping[Buffer, Expr], real: torch.dtype, buffers: int
+) -> Stages:
+    """Schedule ``stores``, of a tensor that has that many ``buffers``.
+
+    ``readable`` has, for buffers that lose nothing, the value that loading them gives back.
+    """
+    return _Cutter(stores, readable, real, buffers).stages()
+
+
+class _Cutter:
+    def __init__(
+        self,
+        stores: Mapping[Buffer, Expr],
+        readable: Mapping[Buffer, Expr],
+        real: torch.dtype,
+        buffers: int,
+    ) -> None:
+        self._stores, self._real, self._buffers, self._totals = stores, real, buffers, 0
+        self._depth = _depths(in_order(stores.values()))
+        self._barriers = [node for node in self._depth if node.op in BARRIERS]
+        self._barriers.sort(key=lambda node: node.label if node.op == "rule_sum" else -1)
+        if {"rule_sum", "on_matrices"} <= {node.op for node in self._barriers}:
+            raise ConfigError("One step cannot use both ops.rule_sum and ops.on_matrices.")
+        self._by_element = [b for b in stores if b.per in (Per.ELEMENT, Per.BLOCK, Per.ROW)]
+        self._last = max(
+            *(self._depth[stores[buffer]] for buffer in self._by_element),
+            *(self._depth[node] - 1 for node in self._barriers),
+            0,
+        )
+        self._readable = readable
+        self._early = self._early_stores()
+        self._known: dict[Expr, Expr] = {}
+
+    def _results_of(self, trip: int, early: Mapping[Buffer, int]) -> list[Expr]:
+        stored = [self._stores[b] for b in self._by_element if early.get(b, self._last) == trip]
+        ending = (node for node in self._barriers if self._depth[node] == trip + 1)
+        return stored + [argument for node in ending for argument in node.args]
+
+    def _early_stores(self) -> dict[Buffer, int]:
+        """The trip in which each buffer is stored, for those that need not wait for the last."""
+        matrix_depths = [self._depth[n] for n in self._barriers if n.op == "on_matrices"]
+        first = max(matrix_depths, default=0)
+        early = {
+            buffer: trip
+            for buffer, value in self._readable.items()
+            if buffer in self._by_element and first <= (trip := self._depth[value]) < self._last
+        }
+        while True:
+            needed = {b for trip in range(self._last + 1) for b in self._overwritten(trip, early)}
+            if not needed:
+                return early
+            early = {buffer: trip for buffer, trip in early.items() if buffer not in needed}
+
+    def _overwritten(self, trip: int, early: Mapping[Buffer, int]) -> set[Buffer]:
+        """The buffers whose old values this trip needs, though an earlier one has stored them."""
+        stored = {buffer for buffer in early if early[buffer] < trip}
+        gone, read_back = Expr("constant", label=0.0), {self._readable[b] for b in stored}
+        results = rewritten(
+            self._results_of(trip, early),
+            lambda node: gone if node in read_back or node.op in BARRIERS else None,
+        )
+        return {node.label for node in in_order(results) if node.op == "load"} & stored
+
+    def stages(self) -> Stages:
+        stages: list[Stage] = []
+        for trip in range(self._last + 1):
+            stages += self._trip(trip)
+        # Every kernel above has seen the old values of state by column, tensor or rule.
+        for over, levels in (Per.COLUMN, [Per.COLUMN]), (Per.TENSOR, [Per.TENSOR, Per.RULE]):
+            if stores := {b: value for b, value in self._stores.items() if b.per in levels}:
+                stages.append(self._kernel_over(over, levels, stores))
+        return Stages(tuple(stages), self._totals, self._buffers)
+
+    def _trip(self, trip: int) -> list[Stage]:
+        """A kernel over elements, and the stages that finish the barriers which it computes."""
+        early = self._early
+        stores = {b: self._stores[b] for b in self._by_element if early.get(b, self._last) == trip}
+        found = {self._readable[b]: b.load() for b in stores if b in early}
+        totals, column_sums, after = {}, {}, list[Stage]()
+        for node in (node for node in self._barriers if self._depth[node] == trip + 1):
+            if node.op == "on_matrices":
+                operands = tuple(self._temporary(Per.ELEMENT, self._real) for _ in node.args)
+                stores.update(zip(operands, node.args, strict=True))
+                after.append(MatrixStage(node.label, operands))
+                found[node] = operands[0].load()
+            elif node.op == "column_mean":
+                sums = self._temporary(Per.COLUMN, torch.float64)
+                column_sums[sums], means = node.args[0], self._temporary(Per.COLUMN, self._real)
+                after.append(ColumnMeans(sums, means))
+                found[node] = means.load()
+            else:
+                total = Total(self._totals, node.op.removeprefix("rule_"))  # type: ignore[arg-type]
+                totals[total], self._totals = node.args[0], self._totals + 1
+                after += [RuleSum(total)] if node.op == "rule_sum" else []
+                found[node] = Expr("reduced", label=total, per=node.per)
+        kernel = Kernel(self._real, stores, totals, column_sums)
+        kernel = kernel.with_results(self._resolved(kernel.results))
+        self._known |= found
+        return [kernel, *after]
+
+    def _kernel_over(self, over: Per, levels: list[Per], stores: dict[Buffer, Expr]) -> Kernel:
+        def as_element(node: Expr) -> Expr | None:
+            is_own = node.op == "load" and node.label.per in levels
+            return node.label._replace(per=Per.ELEMENT).load() if is_own else None
+
+        values = rewritten(self._resolved(stores.values()), as_element)
+        buffers = (buffer._replace(per=Per.ELEMENT) for buffer in stores)
+        return Kernel(self._real, dict(zip(buffers, values, strict=True)), over=over)
+
+    def _resolved(self, values: Iterable[Expr]) -> list[Expr]:
+        """``values`` with loads in place of all that earlier kernels have left in memory."""
+        return rewritten(values, self._known.get)
+
+    def _temporary(self, per: Per, dtype: torch.dtype) -> Buffer:
+        self._buffers += 1
+        return Buffer(self._buffers - 1, per, dtype)
+
+
+def _depths(nodes: list[Expr]) -> dict[Expr, int]:
+    """How many kernels must end before each node can be known.
+
+    Sums over a rule end in the order in which they were written, whatever modifiers a parameter
+    has, so that all parameters of the rule meet at each in turn.
+    """
+    sums = sorted((node for node in nodes if node.op == "rule_sum"), key=lambda node: node.label)
+    previous = dict(zip(sums[1:], sums, strict=False))
+    depth: dict[Expr, int] = {}
+    for node in in_order([*sums, *nodes]):
+        ready = max((depth[argument] for argument in node.args), default=0)
+        depth[node] = max(ready + (node.op in BARRIERS), depth.get(previous.get(node, node), 0))
+    return depth

@@ -1,0 +1,141 @@
+"""An optimizer's launch groups, and the checks that they still describe the model."""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paramreg.kernels.backends import EAGER
+from paramreg.kernels.headers import read_headers
+from paramreg.kernels.launcher import sum_dtype
+from paramreg.optim import sharding
+from paramreg.optim.entries import Entries, States
+from paramreg.optim.launch_group import GroupKey, LaunchGroup, Member, key_of
+from paramreg.optim.update import Update, write_together
+from paramreg.registry.tensors import is_sharded
+
+
+class LaunchPlan:
+    """The trainable entries, sorted into groups.
+
+    Kernels write through raw addresses, so a plan is trusted only while ``holds`` is true.
+
+    Attributes:
+        skips_on_device: Whether kernels can skip a step by themselves, without the host waiting.
+    """
+
+    def __init__(self, entries: Entries, states: States, backend: str, seed: int) -> None:
+        self._entries, self._changes = entries, entries.owner.changes
+        trained = [entry for entry in entries if entry.info.trainable]
+        members: dict[GroupKey, list[Member]] = defaultdict(list)
+        for entry in trained:
+            member = Member(entry, entry.operands())
+            members[key_of(member)].append(member)
+        _unfuse_overlapping(members)
+        self.groups = [
+            LaunchGroup(k, alike, backend, seed) for k, alike in members.items() if alike
+        ]
+        self.skips_on_device = all(
+            group.key.device.type == "cuda" and not group.program.has_matrix_state
+            for group in self.groups
+        )
+
+        self._frozen = [entry.info.param for entry in entries if not entry.info.trainable]
+        self._masters = [e.info.value for e in entries if e.info.value.format is not None]
+        self._tensors = [entry.info.param for entry in trained] + [
+            tensor
+            for entry in trained
+            for key, tensor in entry.state.items()
+            if key != "step" and isinstance(tensor, Tensor)
+        ]
+        self._any_sharded = any(map(is_sharded, self._tensors))
+        self._any_fused = any(group.backend is not EAGER for group in self.groups)
+        self._objects, self._memory = self._objects_in(states), self._describe_memory()
+
+    def _objects_in(self, states: States) -> list[Any]:
+        inner = itertools.chain.from_iterable(map(dict.values, states.values()))
+        masters = map(operator.attrgetter("stored", "format"), self._masters)
+        return [*states.values(), *inner, *itertools.chain.from_iterable(masters)]
+
+    def _describe_memory(self) -> object:
+        """Operands keep the old storages alive, so a new tensor cannot have an old address."""
+        tensors = self._tensors
+        if self._any_sharded:
+            tensors = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+        headers = read_headers(tensors) if self._any_fused else None
+        if headers is not None:
+            return headers.tobytes()
+        return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
+
+    def holds(self, states: States) -> bool:
+        """Whether nothing was unfrozen, moved, cast, swapped or given another kernel."""
+        objects = self._objects_in(states)
+        if not (
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
+            and not any(param.requires_grad for param in self._frozen)
+            and self._describe_memory() == self._memory
+        ):
+            return False
+        if self._changes != self._entries.owner.changes:
+            if not self._entries.follow_rules():
+                return False
+            for group in self.groups:
+                group.follow_rules()
+            self._changes = self._entries.owner.changes
+        return True
+
+    def prepare(self, updates: int) -> None:
+        for group in self.groups:
+            group.prepare(updates)
+
+    def gradient_norm(self) -> Tensor:
+        """The norm of all gradients, as a 0-d tensor: finite on all shards or on none."""
+        device = self.groups[0].key.device if self.groups else torch.device("cpu")
+        zero = torch.zeros(1, 1, dtype=sum_dtype(device), device=device)
+        by_ranks: dict[sharding.ShardGroups, list[Tensor]] = defaultdict(lambda: [zero])
+        for group in self.groups:
+            by_ranks[group.key.shard_groups].append(group.gradient_squares().to(zero))
+        total = unsharded = torch.cat(by_ranks.pop((), [zero])).sum()
+        for ranks, sums in by_ranks.items():
+            # Adds zero, unless a tensor that is not sharded overflowed on this rank alone.
+            total = total + sharding.sum_over_shards(torch.cat(sums).sum() + unsharded * 0, ranks)
+        return total.sqrt()
+
+    def update(self, groups: Sequence[LaunchGroup], factor: float | Tensor, replicas: Any) -> None:
+        """Update the members whose gradients these groups hold: all, or none if it raises."""
+        updates = [Update(group, factor, replicas) for group in groups if group.launchers]
+        for update in updates:
+            update.rehearse()
+        write_together(updates)
+        for update in updates:
+            update.commit()
+        if sharing := [u.group for u in updates if u.group.program.has_rule_state]:
+            updated = {g.entries[i] for g in sharing for i in np.flatnonzero(g.present)}
+            self._entries.share_rule_state(updated)
+
+
+def _unfuse_overlapping(members: dict[GroupKey, list[Member]]) -> None:
+    """Parameters that share memory would race in a kernel; torch updates them in turn."""
+    spans = sorted(
+        (each.param.data_ptr(), each.param.nbytes, each.name)
+        for key, alike in members.items()
+        for _, each in alike
+        if key.fusable
+    )
+    overlapping, end = set(), 0
+    for start, size, name in spans:
+        if size and start < end:
+            overlapping.add(name)
+        end = max(end, start + size)
+    for key in [key for key in members if key.fusable] if overlapping else ():
+        unfused = members[key._replace(fusable=False, row_major=False)]
+        unfused += [member for member in members[key] if member.operands.name in overlapping]
+        members[key] = [
+            member for member in members[key] if member.operands.name not in overlapping
+        ]

@@ -1,0 +1,178 @@
+"""Running the stages of a step on one group, in three parts: rehearse, write and commit."""
+
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from paramreg.kernels import capacity
+from paramreg.kernels.kernel import Buffer, Kernel
+from paramreg.kernels.stages import ColumnMeans, MatrixStage, RuleSum, Stage
+from paramreg.optim import sharding
+from paramreg.optim.launch_group import LaunchGroup
+from paramreg.optim.matrix_stage import MatrixWork
+from paramreg.registry.tensors import like_shards, local
+from paramreg.rules.expression import Per
+
+_MATRIX_ELEMENTS_AT_ONCE = 1 << 25  # for each rank that shares the work
+
+# Yields its part of each sum over the rule, and is sent the whole.
+Writing = Generator[Tensor, Any, None]
+
+
+class Update:
+    """The update of those members of a prepared group whose gradients it holds."""
+
+    def __init__(self, group: LaunchGroup, factor: float | Tensor, replicas: Any) -> None:
+        self.group, self._inputs, self._stages = group, group.inputs, group.stages.stages
+        self._inputs.factor = factor.to(group.key.device) if isinstance(factor, Tensor) else factor
+        self._inputs.chosen = None
+        ends = [i + 1 for i, stage in enumerate(self._stages) if isinstance(stage, MatrixStage)]
+        self._matrices = MatrixWork(group, replicas) if ends else None
+        self._rehearsed = ends[-1] if ends and group.rules[0].matrix_stages_can_fail else 0
+        self._flat: dict[Buffer, Tensor] = {}
+
+    def rehearse(self) -> None:
+        """Run the stages that may raise. They write only temporary memory."""
+        if self.group.program.starts_from_weights:
+            for index in np.flatnonzero(self.group.present & (self.group.steps == 0)):
+                self.group.entries[index].start_from_weights()
+        for _ in self._run(self._stages[: self._rehearsed]):
+            raise AssertionError("a step with matrix stages has no sums over the rule")
+
+    def write(self) -> Writing:
+        """Run the other stages, which write the weights and the state."""
+        self._fill_masked_out_tables()
+        if self._matrices is None or self._rehearsed:
+            yield from self._run(self._stages[self._rehearsed :])
+            return
+        for chosen in self._batches(self._matrices.ranks):
+            self._inputs.chosen = chosen
+            yield from self._run(self._stages)
+            self._inputs.temporaries.clear()
+
+    def commit(self) -> None:
+        """Count the step, and store the state of the matrix stages."""
+        if self._matrices is not None:
+            self._matrices.commit()
+        self.group.steps += self.group.present
+        # Kernels write behind autograd's back, which must still notice a stale saved tensor.
+        updated = itertools.compress(self.group.params, self.group.present.tolist())
+        torch.autograd.graph.increment_version(list(updated))
+
+    def _batches(self, ranks: int) -> Iterator[np.ndarray]:
+        """Some members at a time, alike ones together, so that temporary memory stays small."""
+        params, chosen, size = self.group.params, np.zeros_like(self.group.present), 0
+        for index in sorted(np.flatnonzero(self.group.present), key=lambda i: params[i].shape):
+            if size and size + params[index].numel() > _MATRIX_ELEMENTS_AT_ONCE * ranks:
+                yield chosen
+                chosen, size = np.zeros_like(chosen), 0
+            chosen[index], size = True, size + params[index].numel()
+        yield chosen
+
+    @property
+    def _working(self) -> np.ndarray:
+        return self.group.present if self._inputs.chosen is None else self._inputs.chosen
+
+    def _run(self, stages: Sequence[Stage]) -> Writing:
+        for are_kernels, alike in itertools.groupby(
+            stages, lambda stage: isinstance(stage, Kernel)
+        ):
+            if are_kernels:
+                self._launch(list(alike))  # type: ignore[arg-type]
+                continue
+            for stage in alike:
+                if isinstance(stage, RuleSum):
+                    column = self._inputs.totals[:, stage.total.position]
+                    column.copy_((yield column.sum()))
+                elif isinstance(stage, ColumnMeans):
+                    self._take_column_means(stage)
+                elif isinstance(stage, MatrixStage) and self._matrices is not None:
+                    self._matrices.run(stage, np.flatnonzero(self._working).tolist())
+
+    def _launch(self, kernels: list[Kernel]) -> None:
+        group = self.group
+        for kernel in kernels:
+            for buffer in (*kernel.stores, *kernel.column_sums):
+                if buffer.place not in group.operands[0].buffers:
+                    self._allocate(buffer)
+        for run in ([kernel] for kernel in kernels) if group.key.shard_groups else [kernels]:
+            for launcher in group.launchers:
+                launcher.run_in_turn(run, self._inputs)
+            if group.key.shard_groups:
+                self._reduce_over_shards(run[0])
+
+    def _reduce_over_shards(self, kernel: Kernel) -> None:
+        totals, groups = self._inputs.totals, self.group.key.shard_groups
+        for is_max, reduce in (False, sharding.sum_over_shards), (True, sharding.max_over_shards):
+            if positions := [t.position for t in kernel.totals if (t.op == "max") == is_max]:
+                totals[:, positions] = reduce(totals[:, positions].contiguous(), groups)
+
+    def _allocate(self, buffer: Buffer) -> None:
+        """Make a temporary buffer for each working member. Those for columns are one tensor."""
+        pairs = list(zip(self.group.operands, self._working.tolist(), strict=True))
+        if buffer.per == Per.ELEMENT:
+            parts: Sequence[Any] = [
+                torch.empty_like(each.param, dtype=buffer.dtype) if works else None
+                for each, works in pairs
+            ]
+        else:
+            sizes = [each.view[0] * each.view[2] * works for each, works in pairs]
+            dtype = self._inputs.totals.dtype if buffer.dtype == torch.float64 else buffer.dtype
+            flat = torch.zeros(sum(sizes), dtype=dtype, device=self.group.key.device)
+            self._flat[buffer] = flat
+            parts = [
+                p if works else None for p, (_, works) in zip(flat.split(sizes), pairs, strict=True)
+            ]
+        self._inputs.temporaries[buffer.place] = parts
+
+    def _take_column_means(self, stage: ColumnMeans) -> None:
+        group, sums = self.group, self._flat.pop(stage.sums)
+        if group.key.columns_span_shards:
+            sharding.sum_over_shards(sums, group.key.shard_groups)
+        parts = self._inputs.temporaries.pop(stage.sums.place)
+        working = np.flatnonzero(self._working).tolist()
+        heights = [float(group.method(index).layout.view[1]) for index in working]
+        torch._foreach_div_([parts[index] for index in working], heights)  # type: ignore[misc]
+        self._allocate(stage.means)
+        self._flat.pop(stage.means).copy_(sums)
+
+    def _fill_masked_out_tables(self) -> None:
+        """Row updates never visit the other rows, so a table's first update fills them all."""
+        group, factor = self.group, self._inputs.factor
+        if group.thresholds is None:
+            return
+        for index in np.flatnonzero(group.has_rows & (group.steps == 0)):
+            fill, each = (
+                group.rules[group.rule_index[index]].masked_out_value,
+                group.operands[index],
+            )
+            if fill is not None:
+                key, threshold = group.mask_keys[index].tolist(), int(group.thresholds[index])
+                masked = ~capacity.mask(each.param, key, threshold, each.first_index)
+                if isinstance(factor, Tensor):
+                    masked &= ~factor.isnan()
+                value = group.entries[index].info.value
+                value.write(like_shards(value.param, local(value.read()).masked_fill(masked, fill)))
+
+
+def write_together(updates: Sequence[Update]) -> None:
+    """Write all updates. Those of one class of rule wait for each other at each sum over it."""
+    running = [(update, update.write()) for update in updates]
+    sums: dict[Any, Any] = {}
+    while running:
+        parts: dict[Any, list[Tensor]] = {}
+        waiting = []
+        for update, writing in running:
+            family = update.group.entries[0].family
+            try:
+                part = writing.send(sums.get(family))
+            except StopIteration:
+                continue
+            parts.setdefault(family, []).append(part)
+            waiting.append((update, writing))
+        sums = {k: sum(part.to(each[0]) for part in each) for k, each in parts.items()}
+        running = waiting

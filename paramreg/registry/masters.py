@@ -1,0 +1,216 @@
+"""A parameter's value with all its bits. Only this file and the kernels know how that is stored."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paramreg.kernels import convert
+from paramreg.kernels.formats import EXTRA_DTYPES
+from paramreg.kernels.layout import HALF_DTYPES, master_dtype
+from paramreg.registry.tensors import (
+    copy_full,
+    is_sharded,
+    laid_out_alike,
+    like_shards,
+    local,
+    local_part,
+    set_grad_dtype,
+)
+
+_FLOAT32_KEY, _EXTRA_KEY = MASTER_KEYS = ("master", "master_extra")
+_FORMAT_OF = {dtype: name for name, dtype in EXTRA_DTYPES.items()}
+
+
+class FullValue:
+    """A parameter and, if it is half, the master that holds its further bits.
+
+    Attributes:
+        param: The tensor that the model computes with.
+        format: As a rule's ``master`` names it; None if there has been no call for one.
+        stored: The master's tensor: float32 values, the extra bits, or None.
+    """
+
+    def __init__(self, param: Tensor) -> None:
+        self.param = param
+        self.format: str | None = None
+        self.stored: Tensor | None = None
+        self._half = param.dtype  # which the extra bits continue
+
+    @property
+    def has_master(self) -> bool:
+        return self.stored is not None and self.param.dtype in HALF_DTYPES
+
+    @property
+    def master_bytes(self) -> int:
+        return 0 if self.stored is None else self.stored.numel() * self.stored.element_size()
+
+    def tensors(self) -> list[Tensor]:
+        """The tensors that hold the value, to be copied or sent as they are."""
+        self.reconcile()
+        return [self.param.detach(), *([] if self.stored is None else [self.stored])]
+
+    @torch.no_grad()
+    def read(self) -> Tensor:
+        """The value, in float32 if there is a master. It may be a copy, so do not write to it."""
+        if self.has_master:
+            self.reconcile()
+        if self.stored is None or not self.has_master:
+            return self.param.detach()
+        return self._decoded(self.stored)
+
+    def _decoded(self, stored: Tensor) -> Tensor:
+        if stored.dtype not in _FORMAT_OF:
+            return stored
+        param = self.param.detach()
+        value = convert.read_master(_FORMAT_OF[stored.dtype], local(param), local(stored))
+        return like_shards(param, value)
+
+    @torch.no_grad()
+    def write(self, value: Tensor) -> None:
+        """Take a full tensor, or one that is sharded as the parameter is."""
+        param = self.param.detach()
+        if self.has_master:
+            self.follow_param(keep_bits=False)
+        if self.stored is None or not self.has_master:
+            copy_full(param, value)
+        elif self.format == "float32":
+            copy_full(self.stored, value)
+            copy_full(param, self.stored)
+        else:
+            part = local_part(value, param).to(param.device).expand_as(local(param))
+            convert.write_master(str(self.format), local(param), local(self.stored), part)
+
+    @torch.no_grad()
+    def reconcile(self) -> None:
+        """Take in outside writes: an element that no longer equals its rounded master wins.
+
+        Extra bits need nothing: they move any value by at most half a unit in its last place.
+        """
+        if self.has_master:
+            self.follow_param()
+        if self.stored is not None and self.format == "float32" and not self.param.is_meta:
+            param, master = local(self.param.detach()), local(self.stored)
+            stale = param != master.to(param.dtype)
+            if stale.any():
+                torch.where(stale, param.to(master.dtype), master, out=master)
+
+    @torch.no_grad()
+    def follow_param(self, keep_bits: bool = True) -> None:
+        """Give the master the dtype, device, sharding and strides that the parameter calls for."""
+        param, old = self.param.detach(), self.stored
+        if self.format is None:
+            return
+        if param.dtype not in HALF_DTYPES:
+            if self.param.grad_dtype != param.dtype:
+                set_grad_dtype(self.param, param.dtype)
+            self.drop_master()
+        elif old is None:
+            return
+        elif old.shape != param.shape or (self.format != "float32" and param.dtype != self._half):
+            self.drop_master()
+        elif not laid_out_alike(old, param):
+            self.stored = self._blank(old.dtype)
+            if keep_bits and not (old.is_meta or param.is_meta):
+                copy_full(self.stored, old)
+
+    def _blank(self, dtype: torch.dtype) -> Tensor:
+        """A master that adds nothing to the parameter."""
+        param = self.param.detach()
+        stored = torch.empty_like(param, dtype=dtype)
+        return stored.copy_(param) if dtype == torch.float32 else stored.zero_()
+
+    def bind(self, param: Tensor) -> None:
+        """Follow the model to the tensor that has replaced the parameter."""
+        old, self.param = self.param, param
+        if self.format is None or param is old:
+            return
+        if param.shape != old.shape:
+            self.drop_master()
+        elif param.dtype == old.dtype and param.grad is None and not is_sharded(param):
+            param.grad_dtype = old.grad_dtype
+        if param.is_meta and self.has_master:
+            self.follow_param()
+
+    def drop_master(self) -> None:
+        self.format = self.stored = None
+
+    @torch.no_grad()
+    def convert(self, master: str) -> None:
+        """Keep a half parameter's further bits in this format from now on."""
+        if master == self.format:
+            return
+        value, dtype = self.read() if self.has_master else None, master_dtype(master)
+        self.format, self._half, self.stored = master, self.param.dtype, None
+        if dtype is not None:
+            self.stored = self._blank(dtype)
+            if value is not None:
+                self.write(value)
+
+    def adopt(self, value: Tensor | None) -> None:
+        """Make ``value``, which rounds to the parameter, its float32 master. None drops it."""
+        self.format, self.stored = None if value is None else "float32", value
+
+    @torch.no_grad()
+    def cast(self, dtype: torch.dtype, master: str = "float32") -> None:
+        """Change the parameter's dtype. A master of the given format keeps what that would lose."""
+        is_half = self.param.dtype in HALF_DTYPES and not self.has_master
+        if is_half and (dtype == self.param.dtype or not self.param.requires_grad):
+            self.param.data = self.param.data.to(dtype)
+            return
+        value = self.read().float()
+        self.param.data = value.to(dtype)
+        self.adopt(value if dtype in HALF_DTYPES else None)
+        if dtype in HALF_DTYPES:
+            self.convert(master)
+
+    def saved(self) -> dict[str, Tensor]:
+        """The master as it is stored, under its key in ``optimizer.state``."""
+        if self.stored is None:
+            return {}
+        return {_FLOAT32_KEY if self.format == "float32" else _EXTRA_KEY: self.stored}
+
+    @torch.no_grad()
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Take the master out of what ``saved`` returned, in whatever format, if it has one.
+
+        The parameter's own bits stay, since the model's weights may be loaded before or after.
+        """
+        source = saved.get(_FLOAT32_KEY, saved.get(_EXTRA_KEY))
+        param = self.param.detach()
+        if source is None or param.dtype not in HALF_DTYPES or source is self.stored:
+            return
+        if self.format is None:
+            self.convert(_FORMAT_OF.get(source.dtype, "float32"))
+        if self.stored is None:
+            return
+        part = local_part(source, param).to(param.device)
+        if source.dtype == self.stored.dtype or (
+            self.format == "float32" and _EXTRA_KEY not in saved
+        ):
+            local(self.stored).copy_(part)
+            return
+        value = local(self._decoded(like_shards(param, part)))
+        unchanged = local(param).clone()
+        self.write(like_shards(param, value))
+        if _FLOAT32_KEY in saved:
+            is_master = value.to(param.dtype) == unchanged
+            local(param).copy_(torch.where(is_master, local(param), unchanged))
+
+    def misfit(self, saved: Mapping[str, Any]) -> str | None:
+        """Say why ``restore`` could not take this, if it could not."""
+        for key in saved.keys() & MASTER_KEYS:
+            found, shape = getattr(saved[key], "shape", saved[key]), tuple(self.param.shape)
+            if found != shape:
+                return f"needs a {key} of shape {shape}, not {_plain(found)}"
+            usable = [torch.int8] + [torch.int16] * (self.param.dtype != torch.float16)
+            if key == _EXTRA_KEY and saved[key].dtype not in usable:
+                return (
+                    f"is {self.param.dtype}, which a {key} of {saved[key].dtype} does not continue"
+                )
+        return None
+
+
+def _plain(shape: Any) -> Any:
+    return tuple(shape) if isinstance(shape, torch.Size) else shape
