@@ -115,7 +115,7 @@ def test_moments_are_flushed_before_they_turn_denormal(backend):
 
 def test_new_values_compile_nothing():
     model = model_of(torch.ones(40))
-    switched_on = dict(upper_bound=9, clip_value=9, capacity_ratio=0.3, masked_out_value=1)
+    switched_on = {"upper_bound": 9, "clip_value": 9, "capacity_ratio": 0.3, "masked_out_value": 1}
     switched_on["min_capacity"] = 1
     optimizer = pr.RegistryOptimizer(model, pr.LAMB(lr=lambda step: 0.5**step, **switched_on))
     train(model, optimizer, 1)
