@@ -1,5 +1,6 @@
 """Running a command, and turning what goes wrong into one message and an exit status."""
 
+import functools
 import importlib
 import io
 import os
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module, _, function = arguments.pop("command").partition(":")
         command = getattr(importlib.import_module(f"paramreg.cli.{module}"), function)
         with warnings.catch_warnings():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = functools.partial(_show_warning, set())
             return command(**arguments) or 0
     except ParamregError as error:
         _report(str(error))
@@ -52,8 +53,10 @@ def _rank() -> int:
     return int(os.environ.get("RANK", 0)) if "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
-def _show_warning(message: Warning | str, *origin: object, **more: object) -> None:
-    if _rank() == 0:
+def _show_warning(shown: set[str], message: Warning | str, *origin: object, **more: object) -> None:
+    """Print a warning once, though each trial of a sweep may give it again."""
+    if _rank() == 0 and str(message) not in shown:
+        shown.add(str(message))
         complain(f"warning: {message}")
 
 

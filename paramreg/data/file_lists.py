@@ -5,7 +5,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from paramreg.errors import DataError
@@ -53,22 +53,23 @@ def fingerprint(patterns: Path | Sequence[Path]) -> str:
             digest.update(ascii((Path(name).parts, path.stat().st_size)).encode())
         sampled = files[:: len(files) // _MOST_FILES_READ + 1]
         for _, path in sampled:
-            digest.update(_sample(path, _BYTES_READ // len(sampled)))
+            for block in _blocks(path, _BYTES_READ // len(sampled)):
+                digest.update(block)
     except OSError as error:
         raise DataError(f"Cannot read {error.filename}: {error.strerror}.") from error
     return digest.hexdigest()[:32] if files else ""
 
 
-def _sample(path: Path, most: int) -> bytes:
+def _blocks(path: Path, most: int) -> Iterator[bytes]:
+    """The whole file if it has at most ``most`` bytes, and else that many, evenly spread."""
     size, length = path.stat().st_size, most // _BLOCKS
-    if size <= most:
-        return path.read_bytes()
-    blocks = []
     with path.open("rb") as file:
+        if size <= most:
+            yield from iter(lambda: file.read(length), b"")
+            return
         for block in range(_BLOCKS):
             file.seek((size - length) * block // (_BLOCKS - 1))
-            blocks.append(file.read(length))
-    return b"".join(blocks)
+            yield file.read(length)
 
 
 def _natural_order(name: str) -> tuple[list[int | str], str]:
