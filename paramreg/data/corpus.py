@@ -3,7 +3,7 @@
 import array
 import hashlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from paramreg.data.cache import cached_text
-from paramreg.data.decoding import PathLike, seekable_utf8
+from paramreg.data.decoding import PathLike, read_chunks, seekable_utf8
 from paramreg.errors import DataError
 
 _BLOCK = 2048
@@ -51,6 +51,20 @@ class Corpus:
     def from_text(cls, text: str) -> Self:
         """Put ``text`` in the cache and index it there."""
         return cls.from_file(cached_text(hashlib.sha256(text.encode()).hexdigest(), lambda: [text]))
+
+    @classmethod
+    def from_files(cls, paths: Sequence[PathLike]) -> Self:
+        """Index several files as one text, which is written to the cache."""
+        if len(paths) == 1:
+            return cls.from_file(paths[0])
+
+        def chunks() -> Iterator[str]:
+            return (chunk for path in paths for chunk in read_chunks(path))
+
+        digest = hashlib.sha256()
+        for chunk in chunks():
+            digest.update(chunk.encode())
+        return cls.from_file(cached_text(digest.hexdigest(), chunks))
 
     def __len__(self) -> int:
         return self._length

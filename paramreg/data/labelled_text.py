@@ -115,6 +115,8 @@ def _lines_at(path: Path, size: int, offsets: list[int]) -> list[str]:
 def _index(sources: list[Path], parse: Callable[..., Example]) -> np.ndarray:
     """Find where each row starts in the plain UTF-8 copy of each source."""
     offsets, starts = array.array("q"), [0] * len(sources)
+    # Plain text alone is read for predictions, which a skipped line puts out of step with it.
+    may_shift, blank = len(sources) == 1 and isinstance(parse, text_formats.PlainLines), None
     for number, lines in enumerate(itertools.zip_longest(*map(read_lines, sources)), 1):
         if any(line and line.strip() for line in lines):
             if None in lines:
@@ -128,6 +130,11 @@ def _index(sources: list[Path], parse: Callable[..., Example]) -> np.ndarray:
             except BadLine as problem:
                 raise DataError(f"{sources[0]}, line {number}: {problem}") from None
             offsets.extend(starts)
+            if blank and may_shift:
+                text_formats.warn_of_gap(sources[0], blank)
+                may_shift = False
+        else:
+            blank = blank or number
         for file, line in enumerate(lines):
             starts[file] += len((line or "").encode()) + 1
     return np.frombuffer(offsets, np.int64).reshape(-1, len(sources))

@@ -3,7 +3,6 @@
 import array
 import itertools
 import json
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -12,7 +11,13 @@ import attrs
 import numpy as np
 
 from paramreg.data.decoding import read_chunks, read_lines, seekable_utf8
-from paramreg.data.text_formats import BadLine, is_json_lines, read_keys, require_whole_characters
+from paramreg.data.text_formats import (
+    BadLine,
+    is_json_lines,
+    read_keys,
+    require_whole_characters,
+    warn_of_gap,
+)
 from paramreg.errors import DataError
 
 _FORMS = 'Each line needs "text", or "prompt" and "completion", or "messages".'
@@ -141,7 +146,7 @@ def _index_lines(path: Path) -> Iterator[tuple[int, int, int]]:
             blank = blank or number
         offset += size + 1
     if gap:
-        warnings.warn(f"{path}, line {gap} is empty. Such lines get no result.", stacklevel=2)
+        warn_of_gap(path, gap)
 
 
 def _index_records(path: Path, length: int | None) -> Iterator[tuple[int, int, int]]:

@@ -1,7 +1,7 @@
 """A data set made of arrays that are already in memory."""
 
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -40,9 +40,10 @@ def split_numbers(numbers: np.ndarray, share: float) -> tuple[np.ndarray, np.nda
     return rest, held
 
 
-def stack_rows(samples: Sequence[dict[str, np.ndarray]]) -> dict[str, torch.Tensor]:
-    """Collate samples of ``Rows``."""
+def stack_rows(samples: Sequence[dict[str, Any]], *, apart: str = "") -> dict[str, Any]:
+    """Collate samples of ``Rows`` into tensors. The values under the key ``apart`` stay a list."""
+    columns = {name: [sample[name] for sample in samples] for name in samples[0]}
     return {
-        name: torch.from_numpy(np.array([sample[name] for sample in samples]))
-        for name in samples[0]
+        name: values if name == apart else torch.from_numpy(np.array(values))
+        for name, values in columns.items()
     }

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -142,6 +143,15 @@ def _value(pairs: _Pairs, key: str, setting: str) -> Any:
         found = list_names(name for name, _ in pairs) or "none"
         raise BadLine(f"there is no key {key!r}; the keys are {found}. Add it, or set {setting}.")
     return values[0]
+
+
+def warn_of_gap(path: Path, line: int) -> None:
+    """Point out the first blank line between texts that each get a result."""
+    warnings.warn(
+        f"{path}, line {line} is empty. Such lines get no result, so later results do not line up "
+        "with the file.",
+        stacklevel=2,
+    )
 
 
 def _unpacked_name(path: Path) -> Path:

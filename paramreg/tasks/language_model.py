@@ -18,8 +18,8 @@ from paramreg.errors import ConfigError, DataError, list_names
 from paramreg.model import ModelHelper, brew
 from paramreg.registry.init import Normal
 from paramreg.tasks.fields import learnt, share, whole
-from paramreg.tasks.saved import read_learnt, write_learnt
-from paramreg.training import Task
+from paramreg.tasks.files import FileTask
+from paramreg.tasks.saved import places_in, read_learnt, write_learnt
 
 _SAVED = "language_model.json"
 _UNSCORED = -100  # cross_entropy's ignore_index
@@ -59,7 +59,7 @@ class Windows:
 
 
 @attrs.define(kw_only=True)
-class LanguageModel(Task):
+class LanguageModel(FileTask):
     """A GPT over characters: pre-norm blocks, no biases, and a tied embedding.
 
     Without ``data.train`` it reads the language reference that comes with Python.
@@ -86,17 +86,23 @@ class LanguageModel(Task):
 
     def __attrs_post_init__(self) -> None:
         if self.width % self.heads:
-            raise ConfigError(f"width {self.width} must be a multiple of heads, {self.heads}.")
+            raise ConfigError(
+                f"width {self.width} must be a multiple of heads, {self.heads}.", key="width"
+            )
 
-    def dataset(self, path: Path | None, split: str) -> Windows | None:
-        if path is None and split != "train":
-            return None
-        corpus = Corpus.from_text(_python_reference()) if path is None else Corpus.from_file(path)
+    def _without_file(self) -> Windows:
+        return self._windows(Corpus.from_text(_python_reference()), "The built-in text", "train")
+
+    def combined_dataset(self, paths: Sequence[Path], split: str) -> Windows:
+        return self._windows(Corpus.from_files(paths), " with ".join(map(str, paths)), split)
+
+    def _windows(self, corpus: Corpus, path: str, split: str) -> Windows:
         windows = Windows(corpus, 0, len(corpus), self.context, tiled=split != "train")
         if not len(windows):
             raise DataError(
-                f"{path or 'The built-in text'} has {len(corpus)} characters, too few for a "
-                f"task.context of {self.context}. Give a longer text."
+                f"{path} has {len(corpus)} characters, too few for a "
+                f"task.context of {self.context}. Give a longer text.",
+                key="task.context",
             )
         if split == "train" and not self._restored:
             self._alphabet = corpus.alphabet
@@ -114,7 +120,8 @@ class LanguageModel(Task):
         if not len(train):
             raise DataError(
                 f"data.train has {cut} characters outside its validation part, too few for a "
-                f"task.context of {self.context}. Give a longer text."
+                f"task.context of {self.context}. Give a longer text.",
+                key="task.context",
             )
         return train, test if len(test) else None
 
@@ -147,6 +154,12 @@ class LanguageModel(Task):
             chances = (logits.float().cpu() / _TEMPERATURE).softmax(0)
             ids.append(int(torch.multinomial(chances, 1, generator=generator)))
         return "".join(self._alphabet[i] for i in ids[1:]) or None
+
+    def matching_rows(self, folder: Path) -> dict[str, Any]:
+        if not (folder / _SAVED).exists():
+            return {}
+        (alphabet,) = read_learnt(folder / _SAVED, "alphabet")
+        return {"tokens.weight": places_in(alphabet, self._alphabet)}
 
     def save(self, folder: Path) -> None:
         write_learnt(folder / _SAVED, alphabet=self._alphabet)

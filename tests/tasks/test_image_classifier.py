@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from paramreg.errors import DataError
 from paramreg.tasks.image_classifier import ImageClassifier
@@ -82,6 +83,51 @@ def test_test_images_come_from_the_same_file_or_are_held_out(npz):
     parts = task.hold_out(task.dataset(npz("one", pixels, labels), "train"))
     train, test = ({sample["pixels"].tobytes() for sample in part} for part in parts)
     assert (len(train), len(test), len(train | test)) == (40, 10, 50)
+
+
+def write_folder(folder, pixels, labels):
+    for number, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        (folder / label).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / label / f"{number:03}.png")
+    return folder
+
+
+def test_a_folder_gives_the_samples_of_the_same_arrays(npz, tmp_path):
+    pixels, labels = pictures(12)
+    order = np.argsort(labels, kind="stable")
+    folder = write_folder(tmp_path / "photos", pixels, labels)
+    arrays = [npz(f"part{n}", pixels[p], labels[p]) for n, p in enumerate(np.split(order, [5]))]
+    ours, theirs = (
+        task.collate(list(task.combined_dataset(paths, "train")))
+        for task, paths in [(ImageClassifier(), [folder]), (ImageClassifier(), arrays)]
+    )
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_it_learns_from_files_of_any_size_and_names_them_in_predictions(npz, tmp_path):
+    def run(**more):
+        return trainer(ImageClassifier(hidden=[8], size=[4, 2], flip=True), folder, **more)
+
+    pixels, labels = pictures(40)
+    sized = [image.repeat(1 + n % 3, 0) for n, image in enumerate(pixels)]
+    folder = write_folder(tmp_path / "photos", sized, labels)
+    assert run(out=tmp_path / "run").fit()["accuracy"] == 1
+    trained, files = run().load(tmp_path / "run"), sorted(folder.rglob("*.png"))
+    records = list(trained.predict(folder))
+    assert [(r["file"], r["label"]) for r in records] == [(str(f), f.parent.name) for f in files]
+    assert list(trained.predict(files[3])) == [pytest.approx(records[3], abs=1e-5)]
+    assert [record["label"] for record in trained.predict(npz("new", pixels))] == labels.tolist()
+    assert np.concatenate(list(trained.encode(folder)[1])).shape == (40, 8)
+
+
+def test_only_training_images_are_flipped(npz):
+    pixels = np.tile(np.uint8([0, 255]), (200, 2, 1))
+    task, path = ImageClassifier(flip=True, validation=0.5), npz("a", pixels, np.arange(200) % 2)
+    torch.manual_seed(0)
+    parts = [*task.hold_out(task.dataset(path, "train")), task.dataset(path, "test")]
+    train, *tests = (np.mean([sample["pixels"][0, 0, 0] > 0 for sample in part]) for part in parts)
+    assert 0.35 < train < 0.65
+    assert tests == [0, 0]
 
 
 def test_a_last_batch_of_one_image_passes_batch_norm(npz):

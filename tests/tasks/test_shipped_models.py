@@ -98,8 +98,9 @@ def test_the_manual_lists_each_setting_with_its_default(name):
     section = manual.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| `(\w+)` \|([^|]*)\|", section, re.MULTILINE)
     listed = {key: yaml.safe_load(default.strip(" `")) for key, default in rows}
+    special = {attrs.NOTHING: "required", attrs.Factory(dict): {}}
     defaults = {
-        field.name: "required" if field.default is attrs.NOTHING else field.default
+        field.name: special.get(field.default, field.default)
         for field in attrs.fields(pkgutil.resolve_name(TASKS[name]))
         if field.init
     }

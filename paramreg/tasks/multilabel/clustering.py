@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from paramreg.data.joined import Joined
 from paramreg.data.labelled_text import LabelledText
 from paramreg.data.tokens import HashedWords
 from paramreg.errors import DataError
@@ -18,11 +19,13 @@ _CANDIDATES = 16  # with a few, two centres often start in one topic and leave a
 _ROUNDS = 20
 
 
-def arrange_labels(data: LabelledText, words: HashedWords, levels: int) -> list[str]:
+def arrange_labels(data: LabelledText | Joined, words: HashedWords, levels: int) -> list[str]:
     """Return the data's labels in the order of the tree's leaves, siblings most common first."""
     counts = collections.Counter(label for example in data for label in example.labels)
     if not counts:
-        raise DataError("No row of data.train has a label, so there is nothing to learn.")
+        raise DataError(
+            "No row of data.train has a label, so there is nothing to learn.", key="data.train"
+        )
     labels = sorted(counts, key=lambda label: (-counts[label], label))
     _warn_of_other_cases(labels)
     if levels == 1:
@@ -43,7 +46,7 @@ def _warn_of_other_cases(labels: list[str]) -> None:
             return
 
 
-def label_vectors(data: LabelledText, words: HashedWords, labels: list[str]) -> np.ndarray:
+def label_vectors(data: LabelledText | Joined, words: HashedWords, labels: list[str]) -> np.ndarray:
     """The normalised sum of each label's texts, in a count sketch of their word features."""
     numbers = {label: number for number, label in enumerate(labels)}
     sums = np.zeros((len(labels), _SKETCH))

@@ -11,20 +11,23 @@ import attrs
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from paramreg.data.joined import Joined
 from paramreg.data.labelled_text import Example, LabelledText
 from paramreg.data.tokens import HashedWords, pad_rows
 from paramreg.errors import ConfigError, DataError, list_names
 from paramreg.model import ModelHelper, brew
 from paramreg.schedules import is_number
 from paramreg.tasks.fields import learnt, share, whole
+from paramreg.tasks.files import FileTask
 from paramreg.tasks.multilabel.clustering import arrange_labels
 from paramreg.tasks.multilabel.encoders import BagOfWords, Pretrained
 from paramreg.tasks.multilabel.heads import Heads
 from paramreg.tasks.multilabel.search import beam_search, is_among, tree_loss
 from paramreg.tasks.multilabel.tree import NO_NODE, Tree
-from paramreg.tasks.saved import read_learnt, write_learnt
-from paramreg.training import Batches, Task, from_first_rank
+from paramreg.tasks.saved import places_in, read_learnt, write_learnt
+from paramreg.training import Batches, from_first_rank
 
 _SAVED, _ENCODER = "multilabel.json", "encoder"
 _RANKS = (1, 3, 5)
@@ -39,7 +42,7 @@ class Batch(NamedTuple):
 
 
 @attrs.define(kw_only=True)
-class Multilabel(Task):
+class Multilabel(FileTask):
     """Rank labels for a text with a tree of linear heads, as XR-Transformer does.
 
     The model's parameters are ``encoder.*`` and, for each level so far, ``heads.<level>.weight``.
@@ -85,36 +88,48 @@ class Multilabel(Task):
     _labels: list[str] = learnt()
     _words: HashedWords = learnt()
     _pretrained: Pretrained | None = learnt()
-    _learnt_from: LabelledText | None = learnt()
+    _learnt_from: LabelledText | Joined | None = learnt()
     _learnt_with: dict[str, Any] = learnt()
     _restored: bool = learnt(False)
 
     def __attrs_post_init__(self) -> None:
         if self.levels > _MOST_LEVELS:
-            raise ConfigError(f"levels must be at most {_MOST_LEVELS}, got {self.levels}.")
+            raise ConfigError(
+                f"levels must be at most {_MOST_LEVELS}, got {self.levels}.", key="levels"
+            )
         if self.level is not None and not (
             type(self.level) is int and 0 < self.level <= self.levels
         ):
             raise ConfigError(
-                f"level must be from 1 to levels, which is {self.levels}, got {self.level!r}."
+                f"level must be from 1 to levels, which is {self.levels}, got {self.level!r}.",
+                key="level",
             )
         if not (is_number(self.lead) and 0 <= self.lead < math.inf):
-            raise ConfigError(f"lead must be a number of at least 0, got {self.lead!r}.")
+            raise ConfigError(
+                f"lead must be a number of at least 0, got {self.lead!r}.", key="lead"
+            )
         if self.encoder_config and self._is_hashed:
-            raise ConfigError("encoder_config is for a Hugging Face model, but encoder is hashed.")
+            raise ConfigError(
+                "encoder_config is for a Hugging Face model, but encoder is hashed.",
+                key="encoder_config",
+            )
 
     @property
     def _is_hashed(self) -> bool:
         return str(self.encoder).strip().lower() == "hashed"
 
-    def dataset(self, path: Path | None, split: str) -> LabelledText | None:
-        if path is None:
-            if split == "train":
-                raise DataError(
-                    'There is no data.train. Set it to a JSON Lines file of {"text": "...", '
-                    '"labels": ["..."]}, or to a text file with a .labels file beside it.'
-                )
-            return None
+    def _without_file(self) -> None:
+        raise DataError(
+            'There is no data.train. Set it to a JSON Lines file of {"text": "...", '
+            '"labels": ["..."]}, or to a text file with a .labels file beside it.',
+            key="data.train",
+        )
+
+    def combined_dataset(self, paths: Sequence[Path], split: str) -> LabelledText | Joined:
+        parts = [self._open(path, split) for path in paths]
+        return parts[0] if len(parts) == 1 else Joined(parts)
+
+    def _open(self, path: Path, split: str) -> LabelledText:
         return LabelledText.from_file(
             path,
             labelled=split != "predict",
@@ -152,7 +167,7 @@ class Multilabel(Task):
         self._heads(model).grow(self.level or self.levels, width)
         return model
 
-    def _learn(self, data: LabelledText) -> None:
+    def _learn(self, data: LabelledText | Joined) -> None:
         self._pretrained = None
         if not self._is_hashed:  # first, so that a wrong name shows before the data is read
             self._pretrained = Pretrained.fetch(self.encoder)
@@ -161,7 +176,8 @@ class Multilabel(Task):
         self._words = HashedWords.learn(texts, self.rows, self.min_count)
         if self._is_hashed and not len(self._words.hashes):
             raise DataError(
-                f"No word occurs in {self.min_count} texts of data.train. Lower task.min_count."
+                f"No word occurs in {self.min_count} texts of data.train. Lower task.min_count.",
+                key="task.min_count",
             )
         self._set_labels(from_first_rank(arrange_labels(data, self._words, self.levels)))
         self._learnt_from = data
@@ -227,13 +243,30 @@ class Multilabel(Task):
     def encode(self, model: Any, batch: Batch) -> Tensor:
         return model(batch.tokens)
 
+    def matching_rows(self, folder: Path) -> dict[str, Any]:
+        if not (folder / _SAVED).exists():
+            return {}
+        labels, words, levels = read_learnt(folder / _SAVED, "labels", "words", levels=self.levels)
+        if set(labels) == set(self._labels):
+            self._set_labels(labels)  # and so the source's tree
+        leaves, source = places_in(labels, self._labels), Tree.over(len(labels), levels)
+        tree = Tree.over(len(self._labels), self.levels)
+        matches = {
+            f"heads.{level}.weight": tree.counterparts(level, source, leaves)
+            for level in range(1, self.levels + 1)
+        }
+        if words is not None and self._pretrained is None:
+            rows = places_in(words[0], self._words.hashes.tolist())
+            matches["encoder.weight"] = F.pad(rows, (0, self.rows - len(rows)), value=-1)
+        return matches
+
     def save(self, folder: Path) -> None:
         words = None
         if self._pretrained is None:
             words = [self._words.hashes.tolist(), self._words.idf.tolist()]
         else:
             self._pretrained.save(folder / _ENCODER)
-        write_learnt(folder / _SAVED, labels=self._labels, words=words)
+        write_learnt(folder / _SAVED, labels=self._labels, words=words, levels=self.levels)
 
     def restore(self, folder: Path) -> None:
         labels, words = read_learnt(folder / _SAVED, "labels", "words")

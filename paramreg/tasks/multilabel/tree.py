@@ -1,6 +1,7 @@
 """The shape of a balanced label tree, and ways to move in it."""
 
 import itertools
+import statistics
 from typing import Self
 
 import attrs
@@ -45,6 +46,18 @@ class Tree:
         for upper, lower in reversed(list(itertools.pairwise(self.sizes[above : level + 1]))):
             nodes = ((nodes + 1) * upper - 1) // lower
         return nodes
+
+    def counterparts(self, level: int, source: "Tree", leaves: Tensor) -> Tensor:
+        """For each node of ``level``, the node of ``source`` that has most of its labels, or -1.
+
+        ``leaves`` has the source's leaf for each of our labels, or -1.
+        """
+        if level > source.levels or (level == self.levels) != (level == source.levels):
+            return torch.full((self.sizes[level],), NO_NODE)
+        theirs = source.ancestors(leaves, source.levels, level).tolist()
+        spans = itertools.pairwise(self.first_labels(level))
+        known = ([node for node in theirs[start:end] if node != NO_NODE] for start, end in spans)
+        return torch.tensor([statistics.mode(nodes or [NO_NODE]) for nodes in known])
 
     def first_labels(self, level: int) -> list[int]:
         """Where the labels under each node of ``level`` start, and where the last ones end."""

@@ -1,4 +1,4 @@
-"""Binary prediction from the columns of a table."""
+"""Predicting a class or a number from the columns of a table."""
 
 from paramreg.tasks.tabular.task import Tabular
 

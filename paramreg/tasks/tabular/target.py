@@ -1,50 +1,216 @@
-"""The column to predict, as ones and zeros, and how well scores rank it."""
+"""The column to predict, under each objective: its labels, loss, metrics and predictions.
+
+A model's ``outputs`` are (rows, width). ``scores`` reduces them to the few numbers a row that
+``metrics`` needs, since those are held for all the test rows.
+"""
+
+from collections import Counter
+from typing import Any, Self, TypeAlias
 
 import attrs
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
 
 from paramreg.data.cells import category
-from paramreg.data.tables import Column, Table
 from paramreg.errors import DataError, list_names
-from paramreg.tasks.tabular.features import count_cells
+from paramreg.tasks.tabular.features import Moments
+from paramreg.tasks.tabular.scan import Piece, Scan, count_cells
 
 _SYNONYMS = dict.fromkeys(["true", "yes", "t", "y", "+1"], "1") | dict.fromkeys(
     ["false", "no", "f", "n"], "0"
 )
+_FEW_CLASSES = 100
 
 
-def learn_classes(table: Table, column: Column, positive: str | None) -> list[str]:
-    """Return the spellings of the negative and the positive class."""
-    counts = count_cells(attrs.evolve(column, cells=list(map(_spelling, column.cells))))
-    found = [label for label, _ in counts.most_common() if label]
-    wanted = _spelling(positive or "1")
-    others = [label for label in found if label != wanted]
-    if wanted in found and others and (positive or others[0] in ("0", "-1")):
-        return [others[0], wanted]
-    raise DataError(
-        f"{table.path}, column {column.name!r}: expected two classes, "
-        f"{f'one of them {positive!r}' if positive else 'such as 0 and 1 or no and yes'}, and "
-        f"found {list_names(found) or 'none'}. If there are two, set task.positive to the one "
-        "whose probability you want."
-    )
+@attrs.frozen
+class Binary:
+    """``classes`` has the spellings of the negative and the positive class."""
+
+    classes: list[str]
+    width = 1
+
+    @classmethod
+    def learn(cls, scan: Scan, name: str, positive: str | None, source: str) -> Self:
+        counts: Counter[str] = Counter()
+        for cell, count in _count_target(scan, name).items():
+            counts[_spelling(cell)] += count
+        found = [label for label, _ in counts.most_common() if label]
+        wanted = _spelling(positive or "1")
+        others = [label for label in found if label != wanted]
+        if wanted in found and others and (positive or others[0] in ("0", "-1")):
+            return cls([others[0], wanted])
+        raise DataError(
+            f"{source}, column {name!r}: expected two classes, "
+            f"{f'one of them {positive!r}' if positive else 'such as 0 and 1 or no and yes'}, and "
+            f"found {list_names(found) or 'none'}. If there are two, set task.positive to the one "
+            "whose probability you want. For more, set task.objective to multiclass or regression.",
+            key="task.objective" if len(found) > 2 else "task.positive",
+        )
+
+    def read(self, piece: Piece, name: str) -> np.ndarray:
+        problem = (
+            f"is neither {self.classes[0]!r} nor {self.classes[1]!r}. Mend the row or remove it, "
+            "or set task.objective to multiclass or regression."
+        )
+        spelt = list(map(_spelling, piece.table.columns[name].cells))
+        return _class_numbers(piece, name, spelt, self.classes, problem)
+
+    def labels(self, stored: np.ndarray) -> np.ndarray:
+        return stored.astype(np.float32)
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(outputs[:, 0], labels, reduction="none")
+
+    def scores(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs[:, 0], labels
+
+    def metrics(self, logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict:
+        metrics = {
+            "loss": np.average(np.logaddexp(0, logits) - labels * logits, weights=weights),
+            "accuracy": np.average((logits > 0) == labels, weights=weights),
+        }
+        if np.ptp(labels[weights > 0]):
+            metrics["auc"] = area_under_roc(logits, labels, weights)
+        return metrics
+
+    def records(self, outputs: Tensor) -> list[dict[str, Any]]:
+        return [{"probability": float(f"{p:.7g}")} for p in outputs[:, 0].sigmoid().tolist()]
 
 
-def read_labels(table: Table, column: Column, classes: list[str]) -> np.ndarray:
-    """Return 1 for each row of the positive class and 0 for the negative; refuse any other."""
-    for cell in column.cells:
-        if _spelling(cell) not in classes:
-            problem = f"is neither {classes[0]!r} nor {classes[1]!r}. Mend the row or remove it."
-            raise table.error(column, cell, problem)
-    labels = [classes.index(_spelling(cell)) for cell in column.cells]
-    return np.array(labels, np.float32)[column.codes]
+@attrs.frozen
+class Multiclass:
+    """``classes`` are categories, and ``names`` their commonest spellings in training."""
+
+    classes: list[str]
+    names: list[str]
+    match_case: bool
+
+    @classmethod
+    def learn(cls, scan: Scan, name: str, positive: None, source: str) -> Self:
+        names: dict[str, str] = {}
+        for cell, _ in _count_target(scan, name).most_common():
+            names.setdefault(category(cell, match_case=scan.match_case), cell)
+        classes = sorted(filter(None, names))
+        if not 2 <= len(classes) <= max(_FEW_CLASSES, scan.rows // 2):
+            raise DataError(
+                f"{source}, column {name!r}: expected two or more classes that recur, and found "
+                f"{list_names(classes, most=4) or 'none'} in {scan.rows:,} rows. For a quantity, "
+                "set task.objective to regression.",
+                key="task.objective",
+            )
+        return cls(classes, [names[label] for label in classes], scan.match_case)
+
+    @property
+    def width(self) -> int:
+        return len(self.classes)
+
+    def read(self, piece: Piece, name: str) -> np.ndarray:
+        problem = f"is none of the classes, {list_names(self.names)}. Mend the row or remove it."
+        spelt = [category(c, match_case=self.match_case) for c in piece.table.columns[name].cells]
+        return _class_numbers(piece, name, spelt, self.classes, problem)
+
+    def labels(self, stored: np.ndarray) -> np.ndarray:
+        return stored.astype(np.int64)
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, labels, reduction="none")
+
+    def scores(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return self.losses(outputs, labels), outputs.argmax(1) == labels
+
+    def metrics(self, losses: np.ndarray, right: np.ndarray, weights: np.ndarray) -> dict:
+        loss, accuracy = np.average([losses, right], axis=1, weights=weights)
+        return {"loss": loss, "accuracy": accuracy}
+
+    def records(self, outputs: Tensor) -> list[dict[str, Any]]:
+        chances, numbers = outputs.softmax(1).max(1)
+        return [
+            {"label": self.names[number], "probability": float(f"{chance:.7g}")}
+            for number, chance in zip(numbers.tolist(), chances.tolist(), strict=True)
+        ]
 
 
-def area_under_roc(scores: np.ndarray, labels: np.ndarray) -> float:
+@attrs.define
+class Regression:
+    """The model predicts ``(target - mean) / deviation``, so that one rate suits any units."""
+
+    mean: float
+    deviation: float
+    width = 1
+
+    @classmethod
+    def learn(cls, scan: Scan, name: str, positive: None, source: str) -> Self:
+        moments = Moments()
+        for piece in scan:
+            moments.add(piece.numbers[name])
+        return cls(moments.mean, moments.deviation)
+
+    def read(self, piece: Piece, name: str) -> np.ndarray:
+        values = piece.numbers[name]
+        return checked(piece, name, ~np.isnan(values), "is missing. Fill it in or remove the row.")
+
+    def labels(self, stored: np.ndarray) -> np.ndarray:
+        return ((stored - self.mean) / self.deviation).astype(np.float32)
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        return (outputs[:, 0] - labels).square()
+
+    def scores(self, outputs: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return outputs[:, 0] - labels, labels
+
+    def metrics(self, errors: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> dict:
+        loss, absolute, mean = np.average([errors**2, abs(errors), labels], axis=1, weights=weights)
+        metrics = {
+            "loss": loss,
+            "rmse": loss**0.5 * self.deviation,
+            "mae": absolute * self.deviation,
+        }
+        if np.ptp(labels[weights > 0]):
+            metrics["r2"] = 1 - loss / np.average((labels - mean) ** 2, weights=weights)
+        return metrics
+
+    def records(self, outputs: Tensor) -> list[dict[str, Any]]:
+        values = outputs[:, 0].cpu().to(torch.float64) * self.deviation + self.mean
+        return [{"prediction": float(f"{value:.10g}")} for value in values.tolist()]
+
+
+Target: TypeAlias = Binary | Multiclass | Regression
+TARGETS: dict[str, Any] = {"binary": Binary, "multiclass": Multiclass, "regression": Regression}
+
+
+def checked(piece: Piece, name: str, is_right: np.ndarray, problem: str) -> np.ndarray:
+    """Return a numeric column, or raise at its first row that is not right."""
+    if not is_right.all():
+        column = piece.table.columns[name]
+        raise piece.table.error(column, column.cells[column.codes[is_right.argmin()]], problem)
+    return piece.numbers[name]
+
+
+def area_under_roc(scores: np.ndarray, labels: np.ndarray, weights: Any = 1) -> float:
     """The chance that a positive row outscores a negative one, a tie counting as half."""
     _, level = np.unique(scores, return_inverse=True)
-    positives, negatives = np.bincount(level, labels), np.bincount(level, 1 - labels)
+    positives, negatives = (np.bincount(level, side * weights) for side in (labels, 1 - labels))
     beaten = np.cumsum(negatives) - negatives / 2
     return float(positives @ beaten / (positives.sum() * negatives.sum()))
+
+
+def _count_target(scan: Scan, name: str) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    for table in scan.tables():
+        counts.update(count_cells(table.columns[name]))
+    return counts
+
+
+def _class_numbers(
+    piece: Piece, name: str, spelt: list[str], classes: list[str], problem: str
+) -> np.ndarray:
+    column, numbers = piece.table.columns[name], {label: n for n, label in enumerate(classes)}
+    for cell, label in zip(column.cells, spelt, strict=True):
+        if label not in numbers:
+            raise piece.table.error(column, cell, problem)
+    return np.array([numbers[label] for label in spelt])[column.codes]
 
 
 def _spelling(cell: str) -> str:

@@ -1,41 +1,44 @@
-"""A wide and deep model (Cheng et al., 2016) of a yes-or-no column."""
+"""A wide and deep model (Cheng et al., 2016) of one column of a table."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from paramreg.data.cells import DecimalMark, read_numbers
-from paramreg.data.rows import Rows, stack_rows
-from paramreg.data.tables import column_key, read_table
-from paramreg.errors import ConfigError, DataError, suggest
-from paramreg.model import ModelHelper, brew
-from paramreg.registry.init import Constant, Normal
-from paramreg.tasks.fields import learnt, share, whole, whole_numbers
+from paramreg.data.columns import column_key
+from paramreg.data.joined import Joined
+from paramreg.data.numbers import DecimalMark
+from paramreg.data.rows import stack_rows
+from paramreg.errors import CheckpointError, ConfigError, DataError, suggest
+from paramreg.model import ModelHelper
+from paramreg.registry import Registry
+from paramreg.registry.matching import matched
+from paramreg.tasks.fields import learnt, names, share, whole, whole_numbers
+from paramreg.tasks.files import FileTask
 from paramreg.tasks.saved import read_learnt, write_learnt
-from paramreg.tasks.tabular.features import Features, as_categories, hash_cross
-from paramreg.tasks.tabular.target import area_under_roc, learn_classes, read_labels
-from paramreg.training import Batches, Task
+from paramreg.tasks.tabular.features import Features, Numeric
+from paramreg.tasks.tabular.layout import Layout, follow
+from paramreg.tasks.tabular.network import WideAndDeep
+from paramreg.tasks.tabular.samples import Samples
+from paramreg.tasks.tabular.scan import Scan
+from paramreg.tasks.tabular.target import TARGETS, Target
+from paramreg.training import Batches
 
 _SAVED = "tabular.json"
 
 
-def _names(names: str | Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
 def _groups(groups: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
-    return tuple(map(_names, groups))
+    return tuple(map(names, groups))
 
 
 @attrs.define(kw_only=True)
-class Tabular(Task):
-    """Predict a two-valued column of a CSV or TSV file from named columns.
+class Tabular(FileTask):
+    """Predict a column of a CSV, TSV or Parquet file from named columns.
 
     The wide part, ``wide.*``, has a weight for each category, bucket of numbers and hashed cross.
     The deep part, ``deep.*``, is a perceptron on the numbers and on embeddings of the categories
@@ -43,10 +46,13 @@ class Tabular(Task):
 
     Attributes:
         target: The column to predict.
+        objective: Whether it has two classes, more, or numbers.
+        weight: A column that says how much each row counts, in the loss and the metrics.
         positive: The target value whose probability is wanted. Not needed for 1, true or yes.
         numeric: Columns of numbers.
         categorical: Columns of names. One that is also numeric has a category for each number.
-        crosses: Groups of those columns. Each combination of their values gets a wide weight.
+        bags: Columns whose cells list several names, each with what stands between them.
+        crosses: Groups of the first two kinds. Each combination of values gets a wide weight.
         cross_rows: The weights into which those combinations are hashed.
         buckets: The most ranges into which a numeric column is cut.
         min_count: Categories with fewer training rows are treated as one, with unseen ones.
@@ -59,9 +65,12 @@ class Tabular(Task):
     """
 
     target: str
+    objective: Literal["binary", "multiclass", "regression"] = "binary"
+    weight: str | None = None
     positive: str | None = None
-    numeric: tuple[str, ...] = attrs.field(default=(), converter=_names)
-    categorical: tuple[str, ...] = attrs.field(default=(), converter=_names)
+    numeric: tuple[str, ...] = attrs.field(default=(), converter=names)
+    categorical: tuple[str, ...] = attrs.field(default=(), converter=names)
+    bags: Mapping[str, str] = attrs.field(factory=dict)
     crosses: tuple[tuple[str, ...], ...] = attrs.field(default=(), converter=_groups)
     cross_rows: int = whole(65_536)
     buckets: int = whole(16)
@@ -73,140 +82,189 @@ class Tabular(Task):
     dropout: float = share(0.0)
     validation: float = share(0.1)
     _features: Features = learnt()
-    _classes: list[str] = learnt()
-    _restored_for: list[Any] | None = learnt()
-
-    @property
-    def _inputs(self) -> list[str]:
-        return list(dict.fromkeys(self.numeric + self.categorical))
+    _predicted: Target = learnt()
+    _settled_for: list[Any] | None = learnt()  # the features are a checkpoint's or a warm start's
+    _built: Layout = learnt()
 
     @property
     def _feature_settings(self) -> list[Any]:
-        """If a stage changes one of these, restored features must be learnt again."""
+        """If a stage changes one of these, the features must be learnt again."""
         columns = [self.target, self.positive, list(self.numeric), list(self.categorical)]
-        return [*columns, self.buckets, self.min_count, self.match_case]
+        settings = [*columns, self.buckets, self.min_count, self.match_case]
+        is_as_first_released = self.objective == "binary" and not self.bags
+        return settings if is_as_first_released else [*settings, self.objective, dict(self.bags)]
+
+    @property
+    def _layout(self) -> Layout:
+        crosses, rows = list(map(list, self.crosses)), self.cross_rows if self.crosses else 0
+        return Layout(self._features, self._predicted, self.target, crosses, rows)
 
     def __attrs_post_init__(self) -> None:
-        if not self._inputs:
-            raise ConfigError("Name at least one column under numeric or categorical.")
-        if column_key(self.target) in map(column_key, self._inputs):
-            raise ConfigError(f"target {self.target!r} must not also be an input column.")
+        singles = list(dict.fromkeys(self.numeric + self.categorical))
+        if not (singles or self.bags):
+            raise ConfigError("Name at least one column under numeric, categorical or bags.")
+        if column_key(self.target) in map(column_key, [*singles, *self.bags]):
+            raise ConfigError(
+                f"target {self.target!r} must not also be an input column.", key="target"
+            )
         if self.decimal not in (None, "point", "comma"):
-            raise ConfigError(f"decimal must be 'point' or 'comma', got {self.decimal!r}.")
+            raise ConfigError(
+                f"decimal must be 'point' or 'comma', got {self.decimal!r}.", key="decimal"
+            )
+        if self.objective not in TARGETS:
+            raise ConfigError(
+                f"objective must be binary, multiclass or regression, got {self.objective!r}.",
+                key="objective",
+            )
+        if self.positive is not None and self.objective != "binary":
+            raise ConfigError("positive is only for the objective 'binary'.", key="positive")
+        for name, separator in self.bags.items():
+            if name in singles or not (isinstance(separator, str) and separator):
+                raise ConfigError(
+                    f"bags takes columns that are neither numeric nor categorical, each with its "
+                    f'separator, as in {{genres: "|"}}. Got {name!r} with {separator!r}.',
+                    key="bags",
+                )
         for cross in self.crosses:
             if len(cross) < 2:
                 raise ConfigError(
-                    f"crosses takes groups of two or more columns, as in [[a, b]], got {cross}."
+                    f"crosses takes groups of two or more columns, as in [[a, b]], got {cross}.",
+                    key="crosses",
                 )
-            for name in set(cross).difference(self._inputs):
+            for name in set(cross).difference(singles):
                 raise ConfigError(
                     f"crosses has {name!r}, which is under neither numeric nor categorical. "
-                    f"{suggest(name, self._inputs)}"
+                    f"{suggest(name, singles)}",
+                    key="crosses",
                 )
 
-    def dataset(self, path: Path | None, split: str) -> Rows | None:
-        if path is None:
-            if split == "train":
-                raise DataError("There is no data.train. Set it to a CSV or TSV file.")
-            return None
-        table = read_table(path, self._inputs + ([] if split == "predict" else [self.target]))
-        numbers = read_numbers(table, self.numeric, self.decimal)
-        categories = {
-            name: as_categories(table.columns[name], numbers.get(name), self.match_case)
-            for name in self.categorical
-        }
-        if split == "train" and self._restored_for != self._feature_settings:
-            self._features = Features.learn(numbers, categories, self.buckets, self.min_count)
-            self._classes = learn_classes(table, table.columns[self.target], self.positive)
-            self._restored_for = None
+    def _without_file(self) -> None:
+        raise DataError(
+            "There is no data.train. Set it to a CSV, TSV or Parquet file.", key="data.train"
+        )
 
-        ids = self._features.ids(numbers, categories, path)
-        crossed = [
-            self._features.rows + hash_cross(salt, [ids[name] for name in cross], self.cross_rows)
-            for salt, cross in enumerate(self.crosses)
-        ]
-        arrays = {
-            "numbers": self._features.standardised(numbers, len(table.lines)),
-            "ids": np.stack([*ids.values(), *crossed], axis=1),
-        }
-        if split != "predict":
-            arrays["labels"] = read_labels(table, table.columns[self.target], self._classes)
-        return Rows(arrays)
+    def combined_dataset(self, paths: Sequence[Path], split: str) -> Joined:
+        label, weight = (None, None) if split == "predict" else (self.target, self.weight)
+        amounts = [label if self.objective == "regression" else None, weight]
+        scan = Scan(
+            numeric=list(dict.fromkeys([*self.numeric, *filter(None, amounts)])),
+            categorical=self.categorical,
+            bags=self.bags,
+            others=[] if label is None else [label],
+            match_case=self.match_case,
+        )
+        for path in paths:
+            scan.add(path, self.decimal, warn_of_gaps=split == "predict")
+        if split == "train" and self._settled_for != self._feature_settings:
+            source = str(paths[0]) if len(paths) == 1 else "data.train"
+            self._predicted = TARGETS[self.objective].learn(scan, label, self.positive, source)
+            numeric = list(dict.fromkeys(self.numeric))
+            self._features = Features.learn(scan, numeric, self.buckets, self.min_count)
+            self._settled_for = None
+        return Joined([Samples(scan, self._features, self._predicted, label, weight)])
 
-    def hold_out(self, data: Any) -> tuple[Rows, Rows | None]:
+    def hold_out(self, data: Any) -> tuple[Joined, Joined | None]:
         return data.split(self.validation)
 
-    def collate(self, samples: list[dict[str, np.ndarray]]) -> dict[str, Tensor]:
-        return stack_rows(samples)
+    def collate(self, samples: list[dict[str, np.ndarray]]) -> dict[str, Any]:
+        batch = stack_rows(samples, apart="items")
+        ids = self._features.with_crosses(batch["ids"].numpy(), self.crosses, self.cross_rows)
+        batch["ids"] = torch.from_numpy(ids)
+        if self.bags:
+            items = torch.from_numpy(np.concatenate(batch.pop("items")))
+            sizes = batch.pop("sizes").flatten()
+            batch["bags"] = (items, sizes.cumsum(0) - sizes)
+        return batch
 
     def build_model(self, train_data: object) -> ModelHelper:
-        columns, rows = len(self._inputs), self._features.rows
-        cross_rows = self.cross_rows if self.crosses else 0
-        forward = _WideAndDeep(columns, rows, cross_rows, self.embedding, self.hidden, self.dropout)
-        numbers = torch.zeros(1, len(self._features.numeric))
-        return ModelHelper(forward).build(numbers, torch.zeros(1, columns, dtype=torch.long))
+        features, self._built = self._features, self._layout
+        forward = WideAndDeep(
+            columns=len(features.single_columns),
+            rows=features.rows,
+            cross_rows=self._built.cross_rows,
+            embedding=self.embedding,
+            hidden=self.hidden,
+            dropout=self.dropout,
+            outputs=self._predicted.width,
+            linear=self.objective != "binary" and bool(self.numeric),  # binary's names are released
+        )
+        ids, bags = torch.zeros(1, forward.columns, dtype=torch.long), torch.arange(len(self.bags))
+        inputs = (torch.zeros(1, len(features.numeric)), ids, (bags, bags) if self.bags else None)
+        return ModelHelper(forward).build(*inputs)
 
-    def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
-        logits = model(batch["numbers"], batch["ids"])
-        total = F.binary_cross_entropy_with_logits(logits, batch["labels"], reduction="sum")
-        return total, len(logits)
+    def _outputs(self, model: nn.Module, batch: dict[str, Any], encode: bool = False) -> Tensor:
+        return model(batch["numbers"], batch["ids"], batch.get("bags"), encode)
+
+    def loss(self, model: nn.Module, batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        losses = self._predicted.losses(self._outputs(model, batch), batch["labels"])
+        return (losses * batch["weights"]).sum(), batch["weights"].sum()
 
     def metrics(self, model: nn.Module, batches: Batches) -> dict[str, float]:
-        parts = batches.map(lambda batch: (model(batch["numbers"], batch["ids"]), batch["labels"]))
-        logits, labels = (torch.cat(part).double() for part in zip(*parts, strict=True))
-        metrics = {
-            "loss": float(F.binary_cross_entropy_with_logits(logits, labels)),
-            "accuracy": float(((logits > 0) == labels).double().mean()),
-        }
-        if labels.min() < labels.max():
-            metrics["auc"] = area_under_roc(logits.numpy(), labels.numpy())
-        return metrics
+        def scores(batch: dict[str, Any]) -> bytes:
+            parts = self._predicted.scores(self._outputs(model, batch), batch["labels"])
+            return torch.stack([*parts, batch["weights"]], dim=1).cpu().numpy().tobytes()
 
-    def predict(self, model: nn.Module, batch: dict[str, Tensor]) -> list[dict[str, Any]]:
-        chances = model(batch["numbers"], batch["ids"]).sigmoid()
-        return [{"probability": float(f"{chance:.7g}")} for chance in chances.tolist()]
+        columns = np.frombuffer(b"".join(batches.map(scores)), np.float32).reshape(-1, 3).T
+        if not columns[-1].any():
+            raise DataError("Every test row has the weight 0.", key="task.weight")
+        metrics = self._predicted.metrics(*columns.astype(np.float64))
+        return {name: float(value) for name, value in metrics.items()}
+
+    def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
+        return self._predicted.records(self._outputs(model, batch))
+
+    def encode(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
+        return self._outputs(model, batch, encode=True)
+
+    def matching_rows(self, folder: Path) -> dict[str, Any]:
+        if not (folder / _SAVED).exists():
+            return {}
+        self._settled_for = self._feature_settings
+        return follow(self._layout, self._read(folder)[1], self.embedding, self.hidden)
+
+    def grow(self, model: nn.Module, train_data: Any, batches: Batches) -> nn.Module:
+        earlier = self._built
+        if earlier == self._layout:
+            return super().grow(model, train_data, batches)
+        # The stage has other columns or categories, so rows must move as in a warm start.
+        grown, values = self.build_model(train_data), Registry.from_module(model)
+        matches = follow(self._layout, earlier, self.embedding, self.hidden)
+        self._settled_for = self._feature_settings
+        for info in (info for info in grown.registry if info.name in values):
+            rows = matches.get(info.name, torch.arange(info.shape[0]))
+            with contextlib.suppress(CheckpointError):  # a layer of another size starts afresh
+                info.set_value(matched(info.full_value(), values[info.name].full_value(), rows))
+        return grown
 
     def save(self, folder: Path) -> None:
+        layout, keys = self._layout, self._features.keys
         write_learnt(
             folder / _SAVED,
             settings=self._feature_settings,
-            classes=self._classes,
-            **attrs.asdict(self._features),
+            target=[self.objective, attrs.asdict(self._predicted)],
+            crosses=[layout.crosses, layout.cross_rows],
+            **attrs.asdict(self._features) | {"keys": None if keys is None else keys.tolist()},
         )
+
+    def _read(self, folder: Path) -> tuple[list[Any], Layout]:
+        """A run's feature settings and layout. Release 0.1.0 did not record its crosses."""
+        settings, numeric, categorical, bags, keys, folds_digits, classes, target, crosses = (
+            read_learnt(
+                folder / _SAVED,
+                *("settings", "numeric", "categorical"),
+                bags={},
+                keys=None,
+                folds_digits=True,
+                classes=None,
+                target=None,
+                crosses=[list(map(list, self.crosses)), self.cross_rows if self.crosses else 0],
+            )
+        )
+        numeric = {name: Numeric(**fields) for name, fields in numeric.items()}
+        features = Features(numeric, categorical, bags, keys and np.array(keys), folds_digits)
+        objective, fields = target or ["binary", {"classes": classes}]
+        return settings, Layout(features, TARGETS[objective](**fields), settings[0], *crosses)
 
     def restore(self, folder: Path) -> None:
-        saved = read_learnt(folder / _SAVED, "settings", "classes", "numeric", "categorical")
-        self._restored_for, self._classes, numeric, categorical = saved
-        self._features = Features.from_json(numeric, categorical)
-
-
-@attrs.frozen
-class _WideAndDeep:
-    columns: int
-    rows: int
-    cross_rows: int
-    embedding: int
-    hidden: tuple[int, ...]
-    dropout: float
-
-    def __call__(self, model: ModelHelper, numbers: Tensor, ids: Tensor) -> Tensor:
-        """``ids`` has a row of the tables for each column, followed by one for each cross."""
-        wide = brew.embedding_bag(
-            model, ids, None, "wide", self.rows + self.cross_rows, 1, weight_init=Constant(0.0)
-        )
-        with model.scope("deep"):
-            vectors = brew.embedding(
-                model,
-                ids[:, : self.columns],
-                "embedding",
-                self.rows,
-                self.embedding,
-                sparse=True,
-                weight_init=Normal(0.05),
-            )
-            x = torch.cat([numbers, vectors.flatten(1)], dim=1)
-            for layer, width in enumerate(self.hidden):
-                x = brew.fc(model, x, f"hidden.{layer}", width).relu()
-                x = brew.dropout(model, x, self.dropout)
-            deep = brew.fc(model, x, "head", 1)
-        return (wide.float() + deep.float()).squeeze(1)
+        self._settled_for, layout = self._read(folder)
+        self._features, self._predicted = layout.features, layout.target

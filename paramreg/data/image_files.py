@@ -1,0 +1,135 @@
+"""Image files in folders, which are listed at once and decoded one at a time."""
+
+import contextlib
+import os
+import re
+import unicodedata
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import attrs
+import numpy as np
+
+from paramreg.errors import DataError, import_extra, list_names
+
+_SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|png|p[gp]m|tiff?|webp)", re.IGNORECASE)
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
+_SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+def is_image_source(path: Path) -> bool:
+    """Whether ``path`` is a folder or one image, and not a file of arrays."""
+    return path.is_dir() or bool(_SUFFIX.fullmatch(path.suffix))
+
+
+@attrs.frozen(eq=False)
+class ImageFiles:
+    """The images under a folder in order of their names, or one image. Memory holds those names.
+
+    ``classes`` counts the images of each subfolder, in order, if the folder was read as labelled.
+    """
+
+    _root: Path
+    _names: bytes = attrs.field(repr=False)
+    _starts: np.ndarray = attrs.field(repr=False)
+    classes: dict[str, int]
+
+    @classmethod
+    def find(cls, path: Path, labelled: bool) -> Self:
+        """List the images, and check that each starts as one."""
+        root = path if path.is_dir() else path.parent
+        names, lengths, classes, others = bytearray(), [0], dict[str, int](), list[str]()
+        for name in _walk(path) if path.is_dir() else [Path(path.name)]:
+            if not _SUFFIX.fullmatch(name.suffix):
+                others += [str(name)][: 4 - len(others)]
+                continue
+            if labelled:
+                _count_class(path, name, classes)
+            with _opened(root / name):
+                names += (encoded := os.fsencode(name))
+                lengths.append(len(encoded))
+        if others and names:
+            warnings.warn(
+                f"{path} has files that are not named as images, such as {list_names(others)}. "
+                "They are left out.",
+                stacklevel=2,
+            )
+        if not names:
+            raise DataError(f"{path} holds no images, whose names end in .png, .jpg and the like.")
+        return cls(root, bytes(names), np.cumsum(lengths), classes)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def path(self, index: int) -> Path:
+        return self._root / os.fsdecode(self._names[self._starts[index] : self._starts[index + 1]])
+
+    def shape(self, index: int) -> tuple[int, int, int]:
+        """An image's own (channels, height, width): one channel if it is grey, else three."""
+        with _opened(self.path(index)) as image:
+            pixels = np.asarray(_upright(image, "RGB"))
+        return 3 if np.ptp(pixels, axis=2).any() else 1, pixels.shape[0], pixels.shape[1]
+
+    def read(self, index: int, shape: list[int]) -> np.ndarray:
+        """An image as bytes of this (channels, height, width)."""
+        channels, height, width = shape
+        with _opened(self.path(index)) as image:
+            image = _upright(image, _MODES[channels])
+            image = image.resize((width, height), _pillow().Resampling.BILINEAR)
+            return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _walk(root: Path, folder: Path = Path(), above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Paths from ``root``, without hidden files and those that file managers leave."""
+    real = (root / folder).resolve()
+    if real in above:  # a link to a folder around it
+        return
+    for name in sorted(os.listdir(real), key=lambda name: unicodedata.normalize("NFC", name)):
+        if name.startswith(".") or name.lower() in _LITTER:
+            continue
+        if (real / name).is_dir():
+            yield from _walk(root, folder / name, (*above, real))
+        else:
+            yield folder / name
+
+
+def _count_class(path: Path, name: Path, classes: dict[str, int]) -> None:
+    if len(name.parts) == 1:
+        raise DataError(
+            f"{path}: {name} has no class. Give a folder with a subfolder of images for each class."
+        )
+    if len(name.parts) > 2 and name.parts[0].lower() in _SPLITS:
+        raise DataError(
+            f"{path} holds the split {name.parts[0]!r}, not a class. Name that subfolder instead."
+        )
+    label = unicodedata.normalize("NFC", name.parts[0])
+    classes[label] = classes.get(label, 0) + 1
+
+
+def _pillow() -> Any:
+    return import_extra("PIL.Image", "images")
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    pillow = _pillow()
+    try:
+        with pillow.open(path) as image:
+            yield image
+    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+        raise DataError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
+
+
+def _upright(image: Any, mode: str) -> Any:
+    """The image as a viewer shows it: turned as its camera noted, in 8 bits, and on white."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):  # 16 bits, which convert() would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    if image.has_transparency_data and mode != "RGBA":
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert(mode)

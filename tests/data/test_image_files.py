@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+from paramreg.data.image_files import ImageFiles
+from paramreg.errors import DataError
+
+GREY = np.kron(np.uint8([[0, 90], [180, 255], [40, 255]]), np.ones((8, 8), np.uint8))
+
+
+def turned(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6  # to be turned clockwise
+    Image.fromarray(np.rot90(GREY)).save(path, exif=exif, quality=100)
+
+
+def transparent(path):
+    clear = GREY == 255
+    Image.fromarray(np.uint8(np.dstack([GREY * ~clear] * 3 + [255 * ~clear]))).save(path)
+
+
+SAVED_AS = {
+    "plain.png": lambda path: Image.fromarray(GREY).save(path),
+    "colour.BMP": lambda path: Image.fromarray(GREY).convert("RGB").save(path),
+    "palette.gif": lambda path: Image.fromarray(GREY).convert("P").save(path),
+    "deep.png": lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path),
+    "deep.tiff": lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path),
+    "print.jpg": lambda path: Image.fromarray(GREY).convert("CMYK").save(path, quality=100),
+    "misnamed.jpg": lambda path: Image.fromarray(GREY).save(path, format="PNG"),
+    "turned.jpeg": turned,
+    "transparent.png": transparent,
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_every_saved_form_gives_the_clean_pixels(tmp_path, name):
+    SAVED_AS[name](tmp_path / name)
+    files = ImageFiles.find(tmp_path / name, labelled=False)
+    assert files.shape(0) == (1, 24, 16)
+    for channels in (1, 3):
+        found = files.read(0, [channels, 24, 16]).astype(int)
+        np.testing.assert_allclose(found, np.tile(GREY, (channels, 1, 1)), atol=1)
+
+
+def make(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".png") and "._" not in name:
+            Image.fromarray(GREY).save(folder / name)
+        else:
+            (folder / name).write_text("not an image")
+    return folder
+
+
+@pytest.mark.filterwarnings("error")
+def test_litter_is_skipped_and_classes_are_subfolders(tmp_path):
+    litter = [".DS_Store", "b/Thumbs.db", "b/._1.png", "__MACOSX/b/1.png", ".hidden/1.png"]
+    make(tmp_path, "b/1.png", "b/2024/1.png", "e\u0301te\u0301/1.png", *litter)
+    (tmp_path / "b" / "loop").symlink_to(tmp_path)
+    files = ImageFiles.find(tmp_path, labelled=True)
+    assert files.classes == {"b": 2, "été": 1}
+    assert files.path(1) == tmp_path / "b/2024/1.png"
+
+
+def test_other_files_are_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="'a/2.heic'"):
+        ImageFiles.find(make(tmp_path, "a/1.png", "a/2.heic"), labelled=True)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["a/notes.txt"], "holds no images"),
+        (["a/1.png", "1.png"], "1.png has no class"),
+        (["train/a/1.png", "test/a/1.png"], "holds the split 'test'"),
+        (["a/1.png", "a/2.jpg"], "Cannot read the image .*2.jpg"),
+    ],
+)
+def test_faults_are_reported_before_any_image_is_decoded(tmp_path, names, message):
+    with pytest.raises(DataError, match=message):
+        ImageFiles.find(make(tmp_path, *names), labelled=True)
+
+
+def test_an_image_that_is_cut_short_is_named_when_it_is_read(tmp_path):
+    path = make(tmp_path, "1.png") / "1.png"
+    path.write_bytes(path.read_bytes()[:-40])
+    files = ImageFiles.find(tmp_path, labelled=False)
+    with pytest.raises(DataError, match=r"1\.png.*Replace or remove"):
+        files.read(0, [1, 4, 4])
