@@ -16,11 +16,11 @@ _failures: list[str] = []
 def make_launcher(
     stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype, *, rows: bool
 ) -> Launcher:
-    """A batch whose kernels are known to work. After one failure, no new kernel is tried.
+    """A launcher whose kernels are known to work. After one failure, no new kernel is tried.
 
-    Batches are made while gradients are taken, so whatever fails here precedes every write.
+    Launchers are made while gradients are taken, so whatever fails here precedes every write.
     """
-    key = (stages, operands[0].param.device, operands[0].param.dtype, grad_dtype, rows)
+    key = (stages, operands[0].param.device, grad_dtype, rows)
     if key not in _trusted and not _failures:
         try:
             from paramreg.kernels.gpu.trial import checked_kind  # the first to import Triton

@@ -1,89 +1,142 @@
-"""The Triton backend's two kinds of batch."""
+"""The Triton backend's two kinds of launcher."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paramreg.kernels.batch import Inputs, Rows, Slot, compute_dtype
-from paramreg.kernels.gpu import source
+from paramreg.kernels.gpu import sums, tiles
 from paramreg.kernels.gpu.compiler import launch
 from paramreg.kernels.gpu.uploads import Uploads
-from paramreg.kernels.program import Pass
-from paramreg.kernels.table import TableBatch, field, split_into_tasks
+from paramreg.kernels.gpu.writer import Source, Writer
+from paramreg.kernels.kernel import Kernel
+from paramreg.kernels.launcher import Operands, Rows, StepInputs
+from paramreg.kernels.stages import Stages
+from paramreg.kernels.table import TableLauncher, field, split_into_tasks
 
 
-class TritonBatch(TableBatch):
+class _Tasks(NamedTuple):
+    """Rows of (tensor, start, stop), and the row at which each tensor's begin, then their end."""
+
+    rows: np.ndarray
+    firsts: np.ndarray
+
+    @classmethod
+    def of(cls, rows: np.ndarray, tensors: int) -> "_Tasks":
+        rows.flags.writeable = False  # so that it is never compared with its upload
+        return cls(rows, rows[:, 0].searchsorted(np.arange(tensors + 1)))
+
+    def covering(self, working: np.ndarray) -> range:
+        """The rows from the first working tensor's to the last one's."""
+        chosen = np.flatnonzero(working)
+        return range(self.firsts[chosen[0]], self.firsts[chosen[-1] + 1])
+
+
+class _Code:
+    """The sources of one kernel's launches."""
+
+    def __init__(self, writer: Writer) -> None:
+        kernel, self.writer, self.main = writer.kernel, writer, writer.source()
+        self.reads_scalars = any(node.op == "scalar" for node in kernel.nodes)
+        self.totals = sums.totals_source(kernel) if kernel.totals else None
+        self.column_sums = None
+        if kernel.column_sums:
+            self.column_sums = sums.column_sums_source(kernel, writer.tile[0])
+
+
+class TritonLauncher(TableLauncher):
     """Dense gradients."""
 
-    _write_source: Callable[..., str] = staticmethod(source.dense_source)
+    _make_writer: Callable[[Kernel, torch.dtype], Writer] = staticmethod(tiles.dense_writer)
 
-    def __init__(self, slots: Sequence[Slot], grad_dtype: torch.dtype) -> None:
-        super().__init__(slots, grad_dtype)
-        self._device = slots[0].param.device
+    def __init__(self, stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype):
+        super().__init__(stages, operands, grad_dtype)
+        self._device = operands[0].param.device
         self._uploads = Uploads(self._device)
-        self._sources: dict[Pass, str] = {}
+        self._code: dict[Kernel, _Code] = {}
+        self._tasks: dict[Hashable, _Tasks] = {}
         self._entries: Tensor | None = None
 
-    @functools.cached_property
-    def _tasks(self) -> np.ndarray:
-        tasks = split_into_tasks(self.table[:, field("size")], source.ELEMENTS_PER_TASK)
-        tasks.flags.writeable = False
-        return tasks
+    def run(self, kernel: Kernel, inputs: StepInputs) -> None:
+        working = self.working_on(inputs)
+        if not working.any():
+            return
+        if kernel not in self._code:
+            self._code[kernel] = _Code(self._make_writer(kernel, self.grad_dtype))
+        code, table = self._code[kernel], self.table
+        tasks = self._known_tasks(kernel, lambda: code.writer.tasks(table, self.counts(kernel)))
+        programs = tasks.covering(working)
+        band_sizes = np.diff(tasks.firsts) * table[:, field("width")] * len(kernel.column_sums)
+        arguments = self._arguments(code, inputs, len(programs), band_sizes * working)
 
-    def run(self, work: Pass, inputs: Inputs) -> Tensor | None:
-        if work not in self._sources:
-            self._sources[work] = self._write_source(work, self.dtype_of)
-        for column, tensors in inputs.scratch.items():
-            self.set_addresses(column, tensors)
-        # Thresholds follow a schedule, so they travel with the scalars and not with the addresses.
-        numbers = np.column_stack([inputs.thresholds, inputs.scalars]).astype(
-            np.float64, copy=False
-        )
-        sent = self._uploads.current(tasks=self._tasks, table=self.table, numbers=numbers)
+        self._launch(code.main, tasks.rows, programs, arguments)
+        if code.totals is not None:
+            ends = tasks.firsts - programs.start
+            spans = np.column_stack([np.arange(len(table)), ends[:-1], ends[1:]])[working]
+            self._launch(code.totals, spans, range(len(spans)), arguments)
+        if code.column_sums is not None:
+            counts = table[:, field("matrices")] * table[:, field("width")]
+            columns = self._known_tasks(
+                "columns", lambda: split_into_tasks(counts, sums.COLUMNS_PER_TASK)
+            )
+            self._launch(code.column_sums, columns.rows, columns.covering(working), arguments)
+
+    def _known_tasks(self, key: Hashable, cut: Callable[[], np.ndarray]) -> _Tasks:
+        if key not in self._tasks:
+            self._tasks[key] = _Tasks.of(cut(), len(self.table))
+        return self._tasks[key]
+
+    def _arguments(
+        self, code: _Code, inputs: StepInputs, programs: int, band_sizes: np.ndarray
+    ) -> list[Tensor]:
+        """The tensors that ``writer`` lists, from ``table`` to ``bands``."""
+        kernel, current = code.writer.kernel, self._uploads.current
+        for buffer in (*kernel.buffers, *kernel.column_sums):
+            if buffer.place in inputs.temporaries:
+                self.set_addresses(field(buffer), inputs.temporaries[buffer.place])
+        # Words change with each step, so they travel with the scalars and not with the addresses.
+        columns = [self.working_on(inputs), np.cumsum(band_sizes) - band_sizes]
+        columns += [inputs.words[name].astype(np.int32) for name in kernel.words]
+        columns += [inputs.scalars[inputs.scalar_rows]] if code.reads_scalars else []
+        numbers = current((kernel, "numbers"), np.column_stack(columns).astype(np.float64))
+        table = current("table", self.table)
         if isinstance(inputs.factor, Tensor):
             factor = inputs.factor.double()
         else:
-            factor = self._uploads.current(factor=np.array(inputs.factor, np.float64))["factor"]
+            factor = current((kernel, "factor"), np.array(inputs.factor, np.float64))
+
         # An argument that the kernel ignores still needs its type.
-        entries = sent["tasks"] if self._entries is None else self._entries
-        measured = sent["numbers"] if inputs.measured is None else inputs.measured.contiguous()
-        sums = factor.new_empty(len(self._tasks), len(work.squares)) if work.squares else factor
+        entries = table if self._entries is None else self._entries
+        totals = inputs.totals if inputs.totals.numel() else numbers
+        sizes = programs * len(kernel.totals), int(band_sizes.sum())
+        scratch = [numbers.new_empty(size) if size else numbers for size in sizes]
+        return [table, entries, numbers, factor, totals, *scratch]
 
-        pointers = (sent["tasks"], sent["table"], entries, sent["numbers"], measured, factor, sums)
-        strides = (self.table.shape[1], numbers.shape[1], measured.shape[1])
-        launch(self._sources[work], len(self._tasks), (*pointers, *strides), self._device)
-        return self._totals(sums) if work.squares else None
-
-    def _totals(self, sums: Tensor) -> Tensor:
-        firsts = self._uploads.current(firsts=self._first_tasks())["firsts"]
-        totals = sums.new_empty(len(self.slots), sums.shape[1])
-        arguments = (firsts, sums, totals, sums.shape[1])
-        launch(source.TOTALS_SOURCE, totals.numel(), arguments, self._device)
-        return totals
-
-    def _first_tasks(self) -> np.ndarray:
-        """Where each slot's tasks begin, and where the last one's end."""
-        return self._tasks[:, 0].searchsorted(np.arange(len(self.slots) + 1))
+    def _launch(
+        self, source: Source, tasks: np.ndarray, programs: range, arguments: list[Tensor]
+    ) -> None:
+        if programs:
+            table, _, numbers, _, totals, *_ = arguments
+            lengths = (each.shape[1] for each in (table, numbers, totals))
+            sent = self._uploads.current(id(source), tasks)
+            launch(
+                source, len(programs), (sent, *arguments, programs.start, *lengths), self._device
+            )
 
 
-class TritonRowBatch(TritonBatch):
+class TritonRowLauncher(TritonLauncher):
     """Sparse gradients. Torch sorts all tables' entries at once; then each row is visited once."""
 
-    _write_source = staticmethod(source.rows_source)
-
-    def __init__(self, slots: Sequence[Slot], grad_dtype: torch.dtype) -> None:
-        super().__init__(slots, compute_dtype(slots[0].param.dtype))
+    _make_writer = tiles.TouchedRows
 
     def take_gradients(self, grads: Sequence[Rows | None]) -> None:
         present = [(i, rows) for i, rows in enumerate(grads) if rows is not None]
         for i, rows in present:
-            self.slots[i].check_rows(rows)
-        self.grads = grads
-        counts = self.point_at_rows(grads)
-        self._tasks = split_into_tasks(counts, source.ENTRIES_PER_TASK)
+            self.operands[i].check_rows(rows)
+        counts = self.take_rows(grads)
+        self._tasks.clear()
         self.table[:, field("order")] = np.cumsum(counts) - counts  # a place in `entries`
         if present:
             keys = torch.cat([rows.indices + (i << 32) for i, rows in present])

@@ -8,8 +8,6 @@ from typing import Any
 
 import triton.language as tl
 
-from paramreg.kernels.capacity import element_hash
-
 
 def add(a: Any, b: Any) -> Any:
     return a + b
@@ -17,6 +15,10 @@ def add(a: Any, b: Any) -> Any:
 
 def larger(a: Any, b: Any) -> Any:
     return tl.maximum(a, b)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    return tl.minimum(a, b)
 
 
 def widen_bfloat16(bits: Any) -> Any:
@@ -30,4 +32,4 @@ def narrow_bfloat16(value: Any) -> Any:
     return tl.where(value != value, 0x7FC0, nearest_even).to(tl.uint16)
 
 
-FUNCTIONS = (add, larger, widen_bfloat16, narrow_bfloat16, element_hash)
+FUNCTIONS = (add, larger, smaller, widen_bfloat16, narrow_bfloat16)

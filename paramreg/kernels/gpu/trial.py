@@ -1,18 +1,34 @@
-"""Trying a program's kernels on a few made-up elements, before they touch a model."""
+"""Trying a step's kernels on a few made-up elements, before they touch a model."""
+
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paramreg.kernels.batch import HALF_DTYPES, Batch, Inputs, Rows, Slot, compute_dtype
-from paramreg.kernels.capacity import EVERY_HASH
-from paramreg.kernels.eager import EagerBatch, EagerRowBatch
-from paramreg.kernels.gpu.batches import TritonBatch, TritonRowBatch
-from paramreg.kernels.program import GRADIENT_NORM, Program
+from paramreg.kernels import capacity
+from paramreg.kernels.eager import EagerLauncher, EagerRowLauncher, Memory, evaluate
+from paramreg.kernels.formats import Noise
+from paramreg.kernels.gpu.launchers import TritonLauncher, TritonRowLauncher
+from paramreg.kernels.kernel import BLOCK, GRAD, Buffer, Kernel, gradient_norm
+from paramreg.kernels.launcher import Launcher, Operands, Rows, StepInputs
+from paramreg.kernels.layout import HALF_DTYPES
+from paramreg.kernels.stages import Stages
+from paramreg.rules.expression import Expr, Per, in_order
 
-# The first fills whole vectors and is masked; the second takes the other side of both branches.
-_SHAPES = ((4, 6), (3, 5))
-_THRESHOLDS = (EVERY_HASH // 2, EVERY_HASH)
+# The first has rows of whole vectors and two blocks, and is masked. The second has neither.
+_VIEWS = ((2, 3, BLOCK + 8), (1, 6, 7))
+_THRESHOLDS = (capacity.EVERY_HASH // 2, capacity.EVERY_HASH)
+
+# Weights and state are so small and alike that a variance made from them is positive.
+_LOW, _HIGH = 0.5, 0.7
+_WORDS = {
+    torch.int8: (1, 255),  # the codes of a block without signs, or extra bits
+    torch.int16: (0x3F00, 0x3F33),  # that range in bfloat16, a float16 below 2, or extra bits
+    torch.int32: (0x3F333F00, 0x3F333F08),  # the ends of a block with that range
+}
+# Where the backends round a real differently, a narrow value moves by a whole step.
+_LEAST_EQUAL_SHARE = 0.75
 
 
 class Disagreement(Exception):
@@ -20,66 +36,121 @@ class Disagreement(Exception):
 
 
 def checked_kind(
-    program: Program, device: torch.device, dtype: torch.dtype, grad_dtype: torch.dtype, rows: bool
-) -> type[Batch]:
-    """The kind of batch for such tensors, once all its kernels have compiled and proved right."""
-    kinds = (TritonRowBatch, EagerRowBatch) if rows else (TritonBatch, EagerBatch)
-    ours, theirs = (_Trial(program, device, dtype, grad_dtype).run(kind, rows) for kind in kinds)
+    stages: Stages, device: torch.device, grad_dtype: torch.dtype, rows: bool
+) -> type[Launcher]:
+    """The kind of launcher for these stages, once their kernels have compiled and proved right."""
+    kinds = (TritonRowLauncher, EagerRowLauncher) if rows else (TritonLauncher, EagerLauncher)
+    ours = Trial(stages, device, grad_dtype, rows).run(kinds[0])
+    theirs = Trial(stages, torch.device("cpu"), grad_dtype, rows).run(kinds[1])
     for name, expected in theirs.items():
         # This looks for broken kernels, not for rounding, which a rule may magnify.
         tolerance = 2e-2 if expected.dtype in HALF_DTYPES else 1e-3
-        if not torch.allclose(ours[name], expected, tolerance, tolerance / 10, equal_nan=True):
+        close = torch.isclose(ours[name], expected, tolerance, tolerance / 10, equal_nan=True)
+        share = _LEAST_EQUAL_SHARE if name.startswith("narrow") else 1
+        if close.sum() < share * close.numel():
             raise Disagreement(f"a kernel's {name} differs from the torch backend's")
     return kinds[0]
 
 
-class _Trial:
-    """Every instance draws the same numbers, and none from a generator that others use."""
+class Trial:
+    """Made-up memory for the kernels of ``stages``.
 
-    def __init__(
-        self, program: Program, device: torch.device, dtype: torch.dtype, grad_dtype: torch.dtype
-    ) -> None:
-        self._program, self._device, self._grad_dtype = program, device, grad_dtype
-        self._dtype, self._real = dtype, compute_dtype(dtype)
-        self._random = np.random.default_rng(0)
+    Every instance draws the same numbers, and none from a generator that others use.
+    """
 
-    def run(self, kind: type[Batch], rows: bool) -> dict[str, Tensor]:
-        """All that one step computes, by name."""
-        program = self._program
-        slots = [self._slot(shape) for shape in _SHAPES]
-        scalars = self._random.uniform(0.2, 0.8, (len(slots), len(program.scalar_names)))
-        inputs = Inputs(scalars, np.array(_THRESHOLDS), factor=0.75)
-        for column in program.scratch:
-            inputs.scratch[column] = [self._draw(shape, self._real) for shape in _SHAPES]
-        batch = kind(slots, self._grad_dtype)
-        dense = [self._draw(shape, self._grad_dtype, low=-1) for shape in _SHAPES]
-        batch.take_gradients(self._sparse(*dense) if rows else dense)
+    def __init__(self, stages: Stages, device: torch.device, grad_dtype: torch.dtype, rows: bool):
+        self._stages, self._device, self._grad_dtype, self._rows = stages, device, grad_dtype, rows
+        self._real, self._random = stages.kernels[0].real, np.random.default_rng(0)
+        self._nodes = in_order(result for kernel in stages.kernels for result in kernel.results)
+        self._buffers = {
+            buffer.place: buffer._replace(per=kernel.over) if buffer.per == Per.ELEMENT else buffer
+            for kernel in stages.kernels
+            for buffer in (*kernel.buffers, *kernel.column_sums)
+            if buffer != GRAD
+        }
+        self._column_sums = {b.place for kernel in stages.kernels for b in kernel.column_sums}
 
-        results = {"gradient norm": batch.run(GRADIENT_NORM, inputs)}
-        if program.first is not None:
-            results["norm"] = inputs.measured = batch.run(program.first, inputs)
-        batch.run(program.last, inputs)
-        for column in slots[0].columns:
-            results[column] = torch.cat([slot.columns[column].flatten() for slot in slots])
-        return {name: result for name, result in results.items() if result is not None}
+    def run(self, kind: type[Launcher]) -> dict[str, Tensor]:
+        """All that the kernels compute, by name, on the CPU."""
+        views = [(1, m * r, c) if self._rows else (m, r, c) for m, r, c in _VIEWS]
+        operands = [self._operands(view) for view in views]
+        launcher = kind(self._stages, operands, self._grad_dtype)
+        dense = [self._draw(each.param.shape, self._grad_dtype, -1, 1) for each in operands]
+        launcher.take_gradients(self._sparse(*dense) if self._rows else dense)
 
-    def _draw(self, shape: tuple[int, ...], dtype: torch.dtype, low: float = 0.5) -> Tensor:
-        return torch.tensor(self._random.uniform(low, 1, shape), dtype=dtype, device=self._device)
+        norms, inputs = self._inputs(1), self._inputs(self._stages.totals)
+        launcher.run(gradient_norm(self._real), norms)
+        launcher.run_in_turn(self._stages.kernels, inputs)
+        results = {"gradient norm": norms.totals.cpu(), "total": inputs.totals.cpu()}
+        for number, each in enumerate(operands):
+            found = self._reals(each, inputs)
+            results |= {f"{name} of tensor {number}": value for name, value in found.items()}
+        return results
 
-    def _slot(self, shape: tuple[int, int]) -> Slot:
-        last, value = self._program.last, self._draw(shape, self._real, low=-1)
-        columns = {"param": value.to(self._dtype, copy=True)}
-        if "master" in last.stores:
-            columns["master"] = value
-            value[0] += 1  # stale
-        for column in self._program.state_columns.values():
-            columns[column] = self._draw(
-                shape[:1] if column in last.row_stores else shape, self._real
-            )
-        return Slot("trial", columns, mask_key=(0x9E3779B9, 0x85EBCA6B), first_index=EVERY_HASH - 7)
+    def _draw(self, shape: tuple[int, ...], dtype: torch.dtype, low: float, high: float) -> Tensor:
+        return torch.from_numpy(self._random.uniform(low, high, shape)).to(self._device, dtype)
+
+    def _operands(self, view: tuple[int, int, int]) -> Operands:
+        matrices, rows, width = view
+        shapes = {
+            Per.ELEMENT: (matrices * rows, width),
+            Per.BLOCK: (matrices * rows, -(-width // BLOCK)),
+            Per.ROW: (matrices * rows,),
+            Per.COLUMN: (matrices, width),
+        }
+        param, buffers = self._draw(shapes[Per.ELEMENT], self._real, _LOW, _HIGH), {}
+        for place, (_, per, dtype) in self._buffers.items():
+            assert dtype is not None
+            shape = shapes.get(per, ())
+            if dtype in _WORDS:
+                words = self._random.integers(*_WORDS[dtype], shape)
+                buffers[place] = torch.from_numpy(words).to(dtype).to(self._device)
+            elif place in self._column_sums:
+                buffers[place] = param.new_zeros(shape, dtype=dtype)
+            else:
+                buffers[place] = self._draw(shape, dtype, _LOW, _HIGH)
+                if per == Per.ELEMENT:  # a master is stale, but for these
+                    buffers[place][::2] = param[::2]
+        return Operands("trial", param, buffers, view, capacity.EVERY_HASH - 7, math.prod(view))
 
     def _sparse(self, first: Tensor, second: Tensor) -> list[Rows]:
         """Repeated and untouched rows, with and without sources and weights."""
-        indices = torch.tensor([2, 0, 2, 1, 2], device=self._device)
-        weights = self._draw((len(indices),), self._real)
-        return [Rows(indices, first, indices.roll(1), weights), Rows(indices[:3], second)]
+        indices = torch.tensor([2, 0, 2, 5, 1, 3, 2], device=self._device)
+        weights = self._draw((len(indices),), self._real, 0.5, 1)
+        return [Rows(indices, first, indices.roll(1), weights), Rows(indices[:6], second)]
+
+    def _inputs(self, totals: int) -> StepInputs:
+        count = len(_VIEWS)
+        scalars = max((node.label + 1 for node in self._nodes if node.op == "scalar"), default=0)
+        keys = self._random.integers(capacity.EVERY_HASH, size=(count, 2))
+        return StepInputs(
+            self._random.uniform(0.2, 0.8, (count, scalars)),
+            np.arange(count),
+            capacity.words(keys, np.array(_THRESHOLDS)) | Noise.words(keys, np.arange(count)),
+            torch.zeros(count, totals, dtype=torch.float64, device=self._device),
+            factor=0.75,
+        )
+
+    def _reals(self, operands: Operands, inputs: StepInputs) -> dict[str, Tensor]:
+        """A tensor's buffers on the CPU. Words are read as the kernels themselves read them."""
+        buffers = {place: tensor.cpu() for place, tensor in operands.buffers.items()}
+        reals = {
+            f"buffer {k}": tensor for k, tensor in buffers.items() if tensor.is_floating_point()
+        }
+        value = torch.empty_like(operands.param, device="cpu")
+        target = Buffer(GRAD.place, Per.ELEMENT, self._real)
+        on_cpu = Operands("", value, buffers | {target.place: value}, operands.view, 0, 0)
+        for number, node in enumerate(filter(_is_narrow_value, self._nodes)):
+            kernel = Kernel(self._real, {target: node})
+            evaluate(kernel, Memory(kernel, on_cpu, {}), inputs, 0)
+            reals[f"narrow value {number}"] = value.clone()
+        return reals
+
+
+def _is_narrow_value(node: Expr) -> bool:
+    """Whether it is an element's real, made from stored words alone."""
+    return (node.op, node.per) == ("from_bits", Per.ELEMENT) and all(
+        leaf.op.endswith("constant") or (leaf.op == "load" and leaf.label.holds_words)
+        for leaf in in_order([node])
+        if not leaf.args
+    )
