@@ -1,4 +1,4 @@
-"""Writes that cannot be left half done, and where the caches and shipped configs are."""
+"""Writes that cannot be left half done, and where the cache and shipped configs are."""
 
 import contextlib
 import os
@@ -6,7 +6,6 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
 
 import platformdirs
 
@@ -21,17 +20,10 @@ def shipped_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def cache_folder(kind: Literal["data", "kernels"]) -> Path:
-    """Return the absolute path of a cache's folder, which may not exist yet.
-
-    ``$PARAMREG_CACHE`` moves the data cache and ``$NUMBA_CACHE_DIR`` the kernels.
-    ``$XDG_CACHE_HOME`` moves both, on every system.
-    """
-    if kind == "data" and (chosen := os.environ.get("PARAMREG_CACHE")):
-        return Path(chosen).absolute()
-    root = os.environ.get("NUMBA_CACHE_DIR") if kind == "kernels" else None
-    root = root or os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()
-    return Path(root, "paramreg", "kernels" if kind == "kernels" else "").absolute()
+def cache_folder() -> Path:
+    """``$PARAMREG_CACHE``, or else ``paramreg`` in the user's cache folder."""
+    root = os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()
+    return Path(os.environ.get("PARAMREG_CACHE") or Path(root, "paramreg")).absolute()
 
 
 @contextlib.contextmanager

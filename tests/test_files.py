@@ -3,16 +3,12 @@ import pytest
 from paramreg.files import cache_folder, replacing
 
 
-def test_environment_variables_move_the_caches(tmp_path, monkeypatch):
-    for name in ("PARAMREG_CACHE", "NUMBA_CACHE_DIR"):
-        monkeypatch.delenv(name, raising=False)
+def test_environment_variables_move_the_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("PARAMREG_CACHE", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache_folder("data") == tmp_path / "paramreg"
+    assert cache_folder() == tmp_path / "paramreg"
     monkeypatch.setenv("PARAMREG_CACHE", str(tmp_path / "data"))
-    assert cache_folder("data") == tmp_path / "data"
-    assert cache_folder("kernels") == tmp_path / "paramreg" / "kernels"
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "numba"))
-    assert cache_folder("kernels") == tmp_path / "numba" / "paramreg" / "kernels"
+    assert cache_folder() == tmp_path / "data"
 
 
 def test_two_writers_do_not_meet_and_a_failure_changes_nothing(tmp_path):

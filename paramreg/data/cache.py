@@ -22,7 +22,7 @@ def cached_text(digest: str, pieces: Callable[[], Iterable[str]]) -> Path:
 
     The digest must determine the text, so that ranks can write the same file without a lock.
     """
-    path = cache_folder("data") / _FOLDERS["text"] / f"{digest}.txt"
+    path = cache_folder() / _FOLDERS["text"] / f"{digest}.txt"
     with contextlib.suppress(OSError):
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
     if not os.path.isfile(path):
@@ -39,7 +39,7 @@ def cached_text(digest: str, pieces: Callable[[], Iterable[str]]) -> Path:
 @contextlib.contextmanager
 def writing(kind: Literal["text", "rows"]) -> Iterator[Path]:
     """Yield one of the cache's folders, and give the remedy if writing there fails."""
-    folder = cache_folder("data") / _FOLDERS[kind]
+    folder = cache_folder() / _FOLDERS[kind]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield folder
@@ -54,7 +54,7 @@ def evict() -> None:
     """Delete files that have long been idle, and the least recently used beyond the size limit."""
     entries, total = [], 0
     for folder in _FOLDERS.values():
-        for path in (cache_folder("data") / folder).glob("*"):
+        for path in (cache_folder() / folder).glob("*"):
             with contextlib.suppress(OSError):  # another process may be evicting too
                 status = path.stat()
                 idle = time.time() - max(status.st_atime, status.st_mtime)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -18,9 +17,7 @@ def locate_constructor_error(error: Exception, node: Node, key: str) -> LocatedE
     """Return a constructor's error, placed in ``node``, the mapping of its arguments at ``key``."""
     # The validators of attrs pass more than a message.
     message = str(error.args[0] if error.args else error)
-    inner, found = node.nearest(
-        getattr(error, "key", "") or _validated_field(error) or _named(message, node)
-    )
+    inner, found = node.nearest(getattr(error, "key", "") or _validated_field(error))
     return found.place.error(message, ".".join(filter(None, [key, inner])))
 
 
@@ -32,9 +29,7 @@ def locating_errors(document: Node, resolved: Mapping[str, Any]) -> Iterator[Non
     except LocatedError:
         raise
     except ParamregError as error:
-        key, node = document.nearest(
-            error.key or _key_of_missing_file(error, resolved) or _named(str(error), document)
-        )
+        key, node = document.nearest(error.key or _key_of_missing_file(error, resolved))
         if key:
             message = str(error).removeprefix(f"{key.rpartition('.')[0]}: ")
             error.args = node.place.error(message, "" if message.startswith(key) else key).args
@@ -61,13 +56,3 @@ def _key_of_missing_file(error: BaseException | None, resolved: Mapping[str, Any
         missing = os.path.abspath(error.filename)
         return next((key for key, value in leaves(resolved) if value == missing), "")
     return ""
-
-
-def _named(message: str, node: Node) -> str:
-    """For errors that carry no key yet: the first key path that the message names."""
-    words = re.findall(r"(?<![\w./])[a-z_]\w*(?:\.\w+|\[[0-9]+\])*", message)
-    likely = [
-        re.sub(r"warm_start.\d+.$", r"\g<0>.source", w) for w in words if not w.isidentifier()
-    ]
-    likely += words[:1]
-    return next((w for w in likely + words * bool(node.place.line) if node.nearest(w)[0]), "")

@@ -1,4 +1,4 @@
-"""What a ``type`` key can name: a task, a rule, a schedule, a policy or a tracker."""
+"""What a ``type`` key can name: a task, a rule, a modifier, a schedule, a policy or a tracker."""
 
 import functools
 import operator
@@ -11,18 +11,23 @@ import torch
 from paramreg.experiment.classes import Family, Setting, settings_of
 from paramreg.registry import LayerDecay, Policy
 from paramreg.rules import RULES, Rule, TorchRule
+from paramreg.rules.modifiers import MODIFIERS, Modifier
 from paramreg.schedules import SCHEDULES, Real
 from paramreg.tasks import TASKS
 from paramreg.training import Task
 from paramreg.training.events import Tracker
 
 # A hyperparameter of a rule that is not known yet, or that has no annotations.
-Hyperparameter = bool | int | Real | str | tuple[int | Real, ...] | None
+Hyperparameter = bool | int | Real | str | tuple[int | Real | tuple[Real, ...] | None, ...] | None
+
+# In a policy's ``set``, the keys whose values are no numbers, switches, text or schedules.
+SET_HINTS = {"modifiers": tuple[Modifier, ...]}
 
 _RULE_NAMES = {name: rule for name, rule in RULES.items() if rule is not TorchRule}
 _FAMILIES: dict[Any, Family] = {
     Task: Family("task", (Task,), TASKS),
     Rule: Family("rule", (Rule, torch.optim.Optimizer), _RULE_NAMES),
+    Modifier: Family("modifier", (Modifier,), MODIFIERS),
     Callable: Family("schedule", (Callable,), SCHEDULES),  # type: ignore[arg-type]
     Tracker: Family(
         "tracker",
@@ -40,7 +45,7 @@ def family_of(options: Sequence[Any]) -> Family | None:
     for option in options:
         if option in get_args(Real) and option is not float:
             return _FAMILIES[Callable]
-        if option in (Task, Rule, Policy, Tracker):
+        if option in (Task, Rule, Modifier, Policy, Tracker):
             return _FAMILIES[option]
     return None
 
@@ -52,7 +57,7 @@ def constructor_of(cls: type) -> tuple[Callable[..., Any], dict[str, Setting]]:
         own = {name: Setting(Hyperparameter, setting.default) for name, setting in options}
         return functools.partial(TorchRule, cls), constructor_of(Rule)[1] | own
     settings = settings_of(cls)
-    if issubclass(cls, Rule):
+    if issubclass(cls, Rule | Modifier):
         for name in settings.keys() & cls.real_fields():
             settings[name] = settings[name]._replace(hint=_with_schedules(settings[name].hint))
     if issubclass(cls, Policy):

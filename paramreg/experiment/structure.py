@@ -16,7 +16,7 @@ import attrs
 from paramreg.errors import ConfigError, MissingExtraError, ParamregError, suggest
 from paramreg.experiment.blame import locate_constructor_error
 from paramreg.experiment.classes import REQUIRED, ClassFinder, Setting
-from paramreg.experiment.families import constructor_of, family_of
+from paramreg.experiment.families import SET_HINTS, Hyperparameter, constructor_of, family_of
 from paramreg.experiment.nodes import Node, Place, join
 from paramreg.experiment.reader import parse_yaml
 from paramreg.experiment.scalars import describe_scalars, number_advice, read_scalar
@@ -61,9 +61,13 @@ class Builder:
             entries = node.content if isinstance(node.content, dict) else {}
             if built := self._from_mapping(options, Node(entries, node.place), key, node.is_null):
                 return built
-        for option in options:
-            if _is_sequence(option) and (isinstance(node.content, list) or not _length_of(option)):
-                return self._sequence(option, node, key)
+        is_list = isinstance(node.content, list)
+        sequences = [o for o in options if _is_sequence(o) and (is_list or not _length_of(o))]
+        if sequences:
+            # Between a tuple and a tuple of tuples, the nesting of the value decides.
+            is_nested = any(isinstance(child.content, list) for _, child in node.children())
+            fitting = [option for option in sequences if _holds_sequences(option) == is_nested]
+            return self._sequence((fitting or sequences)[0], node, key)
         if Any in options:
             return Built(node.untyped(), node.untyped())
         raise _mismatch(options, node, key)
@@ -81,7 +85,8 @@ class Builder:
                 values, plain = {}, {}
                 for name, child in _entries(node).items():
                     built_key = self.build(key_hint, Node(name, child.place), key)
-                    built = self.build(hint, child, join(key, name))
+                    own_hint = SET_HINTS.get(name, hint) if hint == Hyperparameter else hint
+                    built = self.build(own_hint, child, join(key, name))
                     values[built_key.value], plain[built_key.plain] = built
                 return Built(values, plain)
         return None
@@ -193,7 +198,7 @@ def _describe(options: list[Any]) -> list[str]:
     """What a field takes, in words. Nothing, if YAML has no form for its types."""
     words = describe_scalars(options)
     if family := family_of(options):
-        words.append(f"a {family.noun} such as {{type: {next(iter(family.names))}, ...}}")
+        words.append(f"a {family.noun} such as {{type: {next(iter(family.names), 'NAME')}, ...}}")
     elif any(isinstance(o, Changes) or _is_class(o) or _is_mapping(o) for o in options):
         words.append("a mapping of `key: value`")
     for option in filter(_is_sequence, options):
@@ -229,6 +234,10 @@ def _is_sequence(hint: Any) -> bool:
     return origin in (tuple, list, set, frozenset) or (
         abstract and _is_a(hint, Iterable) and not _is_mapping(hint)
     )
+
+
+def _holds_sequences(hint: Any) -> bool:
+    return any(_is_sequence(option) for item in get_args(hint) for option in _options(item))
 
 
 def _length_of(hint: Any) -> int | None:

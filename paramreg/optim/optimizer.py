@@ -66,9 +66,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
         seed: int = 0,
     ) -> None:
         registry = registry_of(model)
-        if all(info.computed for info in registry):
-            raise ConfigError("The model has no parameters. Call build() on a ModelHelper first.")
-        require_shapes(registry)
+        require_parameters(registry)
         decisions = decide(registry, default, policies)
         self._set_up(registry, decisions, max_grad_norm, loss_scale, backend, seed)
 
@@ -424,6 +422,13 @@ class RegistryOptimizer(torch.optim.Optimizer):
             self._plan = LaunchPlan(self._entries, self.state, self._backend, self._counters.seed)
         self._plan.prepare(self._counters.updates)
         return self._plan
+
+
+def require_parameters(registry: Registry) -> None:
+    """Refuse a model that has no parameters yet, or lazy ones."""
+    if all(info.computed for info in registry):
+        raise ConfigError("The model has no parameters. Call build() on a ModelHelper first.")
+    require_shapes(registry)
 
 
 def _call(method: Callable[..., None], *arguments: Any) -> None:

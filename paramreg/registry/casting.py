@@ -18,21 +18,22 @@ def cast_records(
     by_key: Mapping[str, ParamInfo],
     dtype: torch.dtype,
     grad_dtype: torch.dtype,
-    master: str,
+    master: str | Mapping[ParamInfo, str],
 ) -> None:
-    """Cast the floating-point parameters among ``records``."""
+    """Cast the floating-point ones among ``records``. Each may have its own master format."""
     if dtype not in _DTYPES:
         raise ConfigError(f"cast: dtype must be one of {_DTYPES}, got {dtype!r}.")
     if grad_dtype not in (dtype, torch.float32):
         raise ConfigError(f"cast: grad_dtype must be {dtype} or torch.float32, got {grad_dtype!r}.")
-    if dtype in HALF_DTYPES:
-        master_format(Rule(master=master), dtype)  # type: ignore[arg-type]
+    formats = dict.fromkeys(records, master) if isinstance(master, str) else master
+    for name in {formats.get(info, "float32") for info in records} if dtype in HALF_DTYPES else ():
+        master_format(Rule(master=name), dtype)  # type: ignore[arg-type]
     records = [info for info in records if not info.computed and info.param.is_floating_point()]
     sharded = [info.name for info in records if is_sharded(info.param)]
     if sharded:
         raise RegistryError(f"{list_names(sharded)} are sharded. Cast before fully_shard.")
     for info in records:
-        info.value.cast(dtype, master)
+        info.value.cast(dtype, formats.get(info, "float32"))
         set_grad_dtype(info.param, grad_dtype)
         for statistic in _statistics(info, by_key):
             statistic.param.data = statistic.param.data.to(dtype)

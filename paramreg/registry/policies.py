@@ -246,13 +246,3 @@ def _decisions(drafts: dict[ParamInfo, _Draft]) -> dict[ParamInfo, Decision]:
         added = with_tags(draft.tags - info.declared_tags)
         decisions[info] = Decision(canonical[id(draft.rule)], added, reasons, draft.frozen)
     return decisions
-
-
-def assign(registry: Any, default: Rule | None, policies: Any, *, fresh: bool) -> None:
-    """Decide, and show the decisions on the records."""
-    from paramreg.registry.decisions import Assignment, Owner
-
-    for info, decision in decide(registry, default, policies, fresh=fresh).items():
-        info.declaration.attach(Assignment(decision, Owner()))
-        if not info.computed and decision.frozen == info.trainable:
-            info.set_frozen(decision.frozen)

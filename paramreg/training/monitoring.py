@@ -10,9 +10,9 @@ from torch import Tensor
 
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import ParamInfo, Registry
-from paramreg.registry.row_gradients import fold_row_gradients
 from paramreg.registry.tensors import is_sharded, local
 from paramreg.rules import RULES, Rule
+from paramreg.rules.base import parts_of
 from paramreg.training.distributed import ranks
 
 SAMPLED_ELEMENTS = 1 << 14
@@ -54,7 +54,8 @@ def _labelled_schedules(rules: list[Rule]) -> dict[str, Callable[[int], float]]:
     by_label: dict[str, list[Callable[[int], float]]] = collections.defaultdict(list)
     for rule in rules:
         kind = _kind_of(rule)
-        for field, value in rule.reals().items():
+        reals = {p + k: v for p, part in parts_of(rule).items() for k, v in part.reals().items()}
+        for field, value in reals.items():
             parts = enumerate(value) if isinstance(value, tuple) else [(None, value)]
             for index, part in parts:
                 label = f"{kind}.{field}" if index is None else f"{kind}.{field}[{index}]"
@@ -73,51 +74,55 @@ def _sample(info: ParamInfo) -> Tensor:
     return flat[:: (len(flat) // SAMPLED_ELEMENTS) | 1]
 
 
-class UpdateRatios:
-    """Measures ``norm(update) / norm(weight)`` across one step, on evenly spaced elements."""
+class Probe:
+    """Measures one step's norms and ``norm(update) / norm(weight)``. Every rank makes one first."""
 
     def __init__(self, registry: Registry) -> None:
-        self._before = {info: _sample(info).clone() for info in registry if info.trainable}
+        self._trained = [info for info in registry if info.trainable]
+        self._before = {info: _sample(info).clone() for info in self._trained}
+        self._norms = self._measure("weight", (info.param.detach() for info in self._trained), 1)
 
-    def read(self) -> dict[str, float]:
+    def measure_gradients(self, factor: float) -> None:
+        """Call this before the update. The gradients count as multiplied by ``factor``."""
+        self._norms |= self._measure("grad", map(_gradient, self._trained), factor)
+
+    def read(self) -> dict[str, dict[str, float]]:
+        """Call this after the update."""
         ratios = {}
         for info, before in self._before.items():
             if size := float(before.norm()):
-                change = float((_sample(info) - before).norm())
-                ratios[info.name] = _rounded(change / size)
-        return ratios
+                ratios[info.name] = _rounded(float((_sample(info) - before).norm()) / size)
+        return {"update_ratio": ratios, **self._norms}
+
+    def _measure(
+        self, name: str, tensors: Iterable[Tensor | None], factor: float
+    ) -> dict[str, dict[str, float]]:
+        """The norms of the tensors over all ranks, by parameter and by kind of rule."""
+        own = [square * factor * factor for square in map(_own_square, self._trained, tensors)]
+        squares = [sum(column) for column in zip(*ranks.gather_numbers(own), strict=True)]
+        by_rule: dict[str, float] = collections.defaultdict(float)
+        by_parameter = {}
+        for info, square in zip(self._trained, squares, strict=True):
+            by_rule[_kind_of(info.optimizer)] += square
+            by_parameter[info.name] = square
+        return {
+            label: {key: _rounded(math.sqrt(square)) for key, square in table.items()}
+            for label, table in {
+                f"{name}_norms": by_parameter,
+                f"rule_{name}_norms": by_rule,
+            }.items()
+        }
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def measure_norms(registry: Registry, grad_factor: float) -> dict[str, dict[str, float]]:
-    """The norms of the trained weights and of their gradients, by parameter and by kind of rule.
-
-    Every rank calls this. Gradients count as multiplied by ``grad_factor``.
-    """
-    trained = [info for info in registry if info.trainable]
-    own = [_own_square(info, info.param.detach()) for info in trained]
-    own += [_own_square(info, _gradient(info)) * grad_factor**2 for info in trained]
-    squares = [sum(column) for column in zip(*ranks.gather_numbers(own), strict=True)]
-    norms = {}
-    for name, part in {"weight": squares[: len(trained)], "grad": squares[len(trained) :]}.items():
-        by_rule: dict[str, float] = collections.defaultdict(float)
-        by_parameter = {}
-        for info, square in zip(trained, part, strict=True):
-            by_rule[_kind_of(info.optimizer)] += square
-            by_parameter[info.name] = _rounded(math.sqrt(square))
-        norms[f"{name}_norms"] = by_parameter
-        norms[f"rule_{name}_norms"] = {kind: _rounded(math.sqrt(x)) for kind, x in by_rule.items()}
-    return norms
-
-
 def _gradient(info: ParamInfo) -> Tensor | None:
     """The gradient with the rows that wait on the record, which are left as they are."""
     total = None if info.param.grad is None else local(info.param.grad)
     for rows in info.row_gradients:
-        sparse = rows.to_sparse(local(info.param))
+        sparse = rows.to_sparse(local(info.param.detach()))
         total = sparse if total is None else total + sparse
     return total.coalesce().values() if total is not None and total.is_sparse else total
 
@@ -161,8 +166,6 @@ def diagnose_bad_loss(registry: Registry) -> str:
     learnt = [info for info in registry if not info.computed]
     if name := _first_bad(learnt, (info.param for info in learnt)):
         return f"The first parameter with a value that is not finite is {name!r}."
-    for info in learnt:
-        fold_row_gradients(info)
-    if name := _first_bad(learnt, (info.param.grad for info in learnt)):
+    if name := _first_bad(learnt, map(_gradient, learnt)):
         return f"The first parameter with a gradient that is not finite is {name!r}."
     return "All parameters and gradients are finite, so look at the data and the loss."

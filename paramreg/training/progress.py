@@ -32,8 +32,10 @@ class Progress:
     stream: list[Any] | None = None  # a streams.Position
     fingerprints: dict[str, str] = attrs.Factory(dict)
 
-    def count_step(self, samples: int, stream: Sequence[Any] | None) -> None:
+    def count_step(self, samples: int, stream: Sequence[Any] | None, loss: float | None) -> None:
         self.step += 1
+        if loss is not None and math.isfinite(loss):
+            self.train_loss = loss
         self.samples = None if self.samples is None else self.samples + samples
         self.stream = None if stream is None else list(stream)
 

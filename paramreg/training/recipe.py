@@ -1,6 +1,5 @@
 """Everything that decides a run, and what follows from it for each stage."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,13 @@ import torch
 
 from paramreg.data.samplers import StepSampler
 from paramreg.errors import ConfigError, DataError
-from paramreg.optim import RegistryOptimizer
-from paramreg.registry import LayerDecay, Policy, Registry
-from paramreg.registry.policies import assign
+from paramreg.optim import RegistryOptimizer, optimizer_for
+from paramreg.optim.optimizer import require_parameters
+from paramreg.registry import LayerDecay, ParamInfo, Policy, Registry
+from paramreg.registry.decisions import Decision
+from paramreg.registry.policies import decide
 from paramreg.rules import Rule
+from paramreg.rules.base import common
 from paramreg.schedules import Real, in_stage, is_open_ended
 from paramreg.training.loading import OrderedBatches
 from paramreg.training.settings import Data, Precision, Stage, Train, WarmStart
@@ -68,6 +70,12 @@ class Recipe:
         if not self.stages and not length:
             raise ConfigError(
                 "The run needs a length: set train.steps or train.epochs.", key="train.steps"
+            )
+        if self.train.update_in_backward and self.precision.loss_scale is not None:
+            raise ConfigError(
+                "train.update_in_backward cannot be used with precision.loss_scale, which needs "
+                "all gradients before the first update. Use bfloat16, which needs no loss scale.",
+                key="train.update_in_backward",
             )
         for index, stage in enumerate(self.stages):
             try:
@@ -164,28 +172,8 @@ class StageRecipe:
         """The stage's length. ``samples`` is called only if it is given in epochs."""
         return self.own.steps or (self.own.epochs or 0) * self.sampler(samples()).steps_per_epoch
 
-    def check_policies(self, registry: Registry) -> None:
-        """Raise what the stage's policies would. A new optimizer undoes their effects."""
-        self._with_rules(registry, 0, 1, lambda *rules: assign(registry, *rules, fresh=True))
-
-    def make_optimizer(self, registry: Registry, start: int, steps: int) -> RegistryOptimizer:
-        """Make the optimizer for a stage of ``steps`` steps, which begins at update ``start``."""
-
-        def make(default: Rule | None, policies: list[Any]) -> RegistryOptimizer:
-            return RegistryOptimizer(
-                registry,
-                default=default,
-                policies=policies,
-                max_grad_norm=self.recipe.train.max_grad_norm,
-                loss_scale=self.recipe.precision.loss_scale,
-                backend=self.recipe.train.backend,
-                seed=self.recipe.seed,
-            )
-
-        return self._with_rules(registry, start, steps, make)
-
-    def _with_rules(self, registry: Registry, start: int, steps: int, use: Callable) -> Any:
-        """Call ``use(default, policies)`` while every schedule is fitted to this stage."""
+    def decisions(self, registry: Registry, start: int, steps: int) -> dict[ParamInfo, Decision]:
+        """Each parameter's rule, with schedules fitted to ``steps`` steps from update ``start``."""
 
         def of_stage(value: Real) -> Real:
             return in_stage(value, start, steps)
@@ -196,28 +184,37 @@ class StageRecipe:
         default = self.recipe.optimizer and self.recipe.optimizer.map_reals(of_run)
         if self.own.optimizer is not None:
             default = self.own.optimizer.map_reals(of_stage)
-        policies = [policy.map_reals(of_run) for policy in self.recipe.policies]
-        policies += [policy.map_reals(of_stage) for policy in self.own.policies]
-        declared = {info: rule for info in registry if (rule := info.declared_optimizer)}
-        fitted = {rule: rule.map_reals(of_run) for rule in set(declared.values())}
-        for info, rule in declared.items():
-            info.declared_optimizer = fitted[rule]
-        try:
-            result = use(default, policies)
-        except ConfigError as error:
-            raise ConfigError(self._relabel(str(error))) from None
-        finally:
-            for info, rule in declared.items():
-                info.declared_optimizer = rule
-        for info in registry if self.own.policies else ():
-            info.decided_by = self._relabel(info.decided_by)
-        return result
+        shared = {f"policies[{i}]": p.map_reals(of_run) for i, p in enumerate(self.recipe.policies)}
+        own = {
+            f"stages[{self.index}].policies[{i}]": policy.map_reals(of_stage)
+            for i, policy in enumerate(self.own.policies)
+        }
+        policies = shared | own
+        return decide(
+            registry,
+            default,
+            policies.values(),
+            labels=list(policies),
+            fit_declared=lambda rule: rule.map_reals(of_run),
+        )
 
-    def _relabel(self, text: str) -> str:
-        """Number the stage's policies as the config does."""
+    def check_policies(self, registry: Registry) -> None:
+        """Raise what the stage's policies would. Nothing is changed."""
+        self.decisions(registry, 0, 1)
 
-        def label(match: re.Match[str]) -> str:
-            own = int(match[1]) - len(self.recipe.policies)
-            return match[0] if own < 0 else f"stages[{self.index}].policies[{own}]"
+    def master_formats(self, registry: Registry) -> dict[ParamInfo, str]:
+        """The ``master`` of each parameter's rule, for ``Registry.cast``."""
+        decided = self.decisions(registry, 0, 1).items()
+        return {info: common(each.rule, "master") for info, each in decided if each.rule}
 
-        return re.sub(r"(?<!\.)policies\[(\d+)\]", label, text)
+    def make_optimizer(self, registry: Registry, start: int, steps: int) -> RegistryOptimizer:
+        """Make the optimizer for a stage of ``steps`` steps, which begins at update ``start``."""
+        require_parameters(registry)
+        return optimizer_for(
+            registry,
+            self.decisions(registry, start, steps),
+            max_grad_norm=self.recipe.train.max_grad_norm,
+            loss_scale=self.recipe.precision.loss_scale,
+            backend=self.recipe.train.backend,
+            seed=self.recipe.seed,
+        )

@@ -14,12 +14,12 @@ from paramreg.errors import CheckpointError, ConfigError, ParamregError, Trainin
 from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
 from paramreg.training import (
-    best,
     building,
     checkpoints,
     datasets,
     events,
     execution,
+    final_weights,
     folder,
     streams,
 )
@@ -31,16 +31,15 @@ from paramreg.training.loading import StepData, StepSource
 from paramreg.training.log import RunLog, json_safe
 from paramreg.training.monitoring import (
     Hyperparameters,
-    UpdateRatios,
+    Probe,
     diagnose_bad_loss,
     first_bad_value,
-    measure_norms,
 )
 from paramreg.training.progress import Progress
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
 from paramreg.training.reporting import Reporter
-from paramreg.training.step import Gradients, Learner
+from paramreg.training.step import Learner
 from paramreg.training.stopping import Interrupted, StopRequest
 from paramreg.training.task import Dataset
 
@@ -230,11 +229,15 @@ class Run:
     def _step(self, data: StepData, hyperparameters: Hyperparameters) -> None:
         train, progress = self.recipe.train, self.progress
         asked_to_end = self.report.stop_reason is not None
+        scheduled = hyperparameters.read()
+        is_probed = self._is_due(max(50, self.total_steps // 20), progress.step + 1)
+        probe = Probe(self.learner.optimizer.registry) if is_probed else None
         gradients = self.learner.gradients(data, progress, self._stop, asked_to_end)
         self._check_loss(gradients.loss)
-        progress.count_step(data.samples, data.stream)
+        progress.count_step(data.samples, data.stream, gradients.loss)
         record: dict[str, Any] = {"step": progress.step, "stage": progress.stage + 1}
-        record |= {"loss": gradients.loss, **hyperparameters.read(), **self._update(gradients)}
+        record |= {"loss": gradients.loss, **scheduled}
+        record |= self.learner.update(gradients, progress.step, probe)
         record |= {"samples": progress.samples} if progress.samples is not None else {}
         record |= {"extras": gradients.extras} if gradients.extras else {}
         seconds = round(time.monotonic() - self._began, 4)
@@ -253,12 +256,12 @@ class Run:
         # Other ranks hear of a handler's wish with the next step's numbers, which costs nothing.
         if gradients.asked_to_end or (ranks.world_size() == 1 and self.report.stop_reason):
             self._end_run()
-        if self.data.watched is not None and self._is_due(train.eval_every):
+        if self.data.watched is not None and self._is_due(train.eval_every, progress.step):
             record["eval"] = self._evaluate_step(record, seconds)
         if self._log is not None:
             self._log.write(record, seconds)
         is_best = progress.best_step == progress.step
-        if is_best or gradients.stop_signal or self._is_due(train.checkpoint_every):
+        if is_best or gradients.stop_signal or self._is_due(train.checkpoint_every, progress.step):
             self._save(wait=bool(gradients.stop_signal) or progress.step == self.stage_end)
         if self._saver is not None:
             self._saver.poll()
@@ -310,37 +313,8 @@ class Run:
             text = f"The evaluation failed. Step {self.progress.step} is saved, to resume from."
             self.report(events.Notice(text=text, warning=True))
 
-    def _is_due(self, every: int | None) -> bool:
-        step = self.progress.step
+    def _is_due(self, every: int | None, step: int) -> bool:
         return step == self.stage_end or (every is not None and step % every == 0)
-
-    def _update(self, gradients: Gradients) -> dict[str, Any]:
-        """Apply the gradients, and return what there is to log about it."""
-        optimizer = self.learner.optimizer
-        logged: dict[str, Any] = {}
-        if self.recipe.precision.loss_scale is not None:
-            logged["loss_scale"] = optimizer.loss_scale
-        if gradients.loss is None or not math.isfinite(gradients.loss):
-            skipped = True
-        else:
-            self.progress.train_loss = gradients.loss
-            ratios, norms = None, {}
-            if self._is_due(max(50, self.total_steps // 20)):
-                norms = measure_norms(
-                    optimizer.registry, gradients.factor / logged.get("loss_scale", 1)
-                )
-                ratios = UpdateRatios(optimizer.registry)
-            optimizer.step(grad_factor=gradients.factor)
-            last = optimizer.last_step
-            skipped = last.skipped
-            if last.grad_norm is not None:
-                logged["grad_norm"] = float(last.grad_norm)
-            if ratios is not None and not skipped:
-                logged |= {"update_ratio": ratios.read(), **norms}
-        optimizer.zero_grad()
-        if not skipped:
-            self.learner.after_step(self.progress.step)
-        return logged | {"skipped": True} if skipped else logged
 
     def _check_loss(self, loss: float | None) -> None:
         progress = self.progress
@@ -361,12 +335,16 @@ class Run:
         """Measure the validation data, or else the test data, and note if it is the best yet."""
         progress, train = self.progress, self.recipe.train
         assert self.data.watched is not None
-        with ranks.together():
+        with self.learner.optimizer.averaged(), ranks.together():
             progress.note_metrics(self._measure(self.data.watched), train)
+            if (
+                train.final_weights == "best"
+                and progress.best_step == progress.step
+                and not self.out
+            ):
+                self._best_values = final_weights.copy_values(self.learner.strategy.registry)
             split = self.data.watched_name
             self.report(events.Evaluated(step=progress.step, metrics=progress.metrics, split=split))
-        if train.final_weights == "best" and progress.best_step == progress.step and not self.out:
-            self._best_values = best.copy_values(self.learner.strategy.registry)
 
     def _measure(self, data: Dataset) -> dict[str, float]:
         batches = self.stage.batches(self.task, data, self.device, shared=True)
@@ -393,11 +371,12 @@ class Run:
             self._evaluate()
         step = progress.best_step if self.recipe.train.final_weights == "best" else None
         if step is None or step == progress.step:
+            final_weights.keep_averages(learner.optimizer)
             return progress.step, progress.metrics
         if self.out is None:
-            best.set_values(learner.strategy.registry, self._best_values)
+            final_weights.set_values(learner.strategy.registry, self._best_values)
         else:
-            best.load_best(self.out, progress, self.stages, learner.optimizer)
+            final_weights.load_best(self.out, progress, self.stages, learner.optimizer)
         self.report(events.Notice(text=f"The final weights are those of step {step:,}, the best."))
         assert self.data.watched is not None
         return step, progress.best_metrics or self._measure(self.data.watched)

@@ -23,6 +23,7 @@ HARMLESS_CHANGES = frozenset(
         *("accumulation", "backend", "checkpoint_every", "device", "eval_batch_size", "eval_every"),
         *("keep_checkpoints", "strategy", "tensorboard", "timeout", "workers"),
         *("shard.group_size", "shard.units", "compile", "recompute", "patience", "final_weights"),
+        "update_in_backward",
     )
 )
 
@@ -119,8 +120,9 @@ class Precision:
     """Number formats.
 
     Attributes:
-        params: Cast parameters to this, each half one with a float32 master. If it is not
+        params: Cast parameters to this, each half one with a master. If it is not
             given, they stay as the task built them.
+        grads: The dtype in which the gradients of those parameters are kept and summed.
         keep_float32: Parameters left out of that cast.
         autocast: Run the forward pass under ``torch.autocast`` with this dtype.
         loss_scale: A fixed factor for the loss, or "dynamic".
@@ -129,9 +131,18 @@ class Precision:
     params: Literal["float32", "float16", "bfloat16"] = _choice(
         Unset("float32"), "float16", "bfloat16"
     )
+    grads: Literal["float32", "float16", "bfloat16"] = _choice("float32", "float16", "bfloat16")
     keep_float32: Selector | None = None
     autocast: Literal["float16", "bfloat16"] | None = _choice(None, "float16", "bfloat16")
     loss_scale: float | Literal["dynamic"] | None = _positive(None, "dynamic")
+
+    def __attrs_post_init__(self) -> None:
+        if self.grads not in ("float32", self.params):
+            raise ConfigError(
+                f"grads must be float32 or the same as params, got {self.grads} with params "
+                f"{self.params}. Set params to {self.grads} too.",
+                key="grads",
+            )
 
     @property
     def casts_to_float32(self) -> bool:
@@ -188,6 +199,7 @@ class Train:
         shuffle_buffer: How many samples of a stream are held and shuffled together.
         drop_last: Leave out an epoch's last batch if it is short.
         max_grad_norm: Clip gradients to this global norm.
+        update_in_backward: Update each parameter once its gradient is complete, and free it.
         eval_every: Steps between evaluations. Each stage also ends with one.
         eval_batch_size: Samples in an evaluation batch. The default is ``batch_size``, divided
             by ``accumulation``.
@@ -216,6 +228,7 @@ class Train:
     shuffle_buffer: int = _integer(1, 1024)
     drop_last: bool = False
     max_grad_norm: float | None = _positive(None)
+    update_in_backward: bool = False
     eval_every: int | None = _integer(1, None)
     eval_batch_size: int | None = _integer(1, None)
     checkpoint_every: int | None = _integer(1, None)
@@ -238,6 +251,13 @@ class Train:
 
     def __attrs_post_init__(self) -> None:
         _check_length(self)
+        if self.update_in_backward and self.max_grad_norm is not None:
+            raise ConfigError(
+                "update_in_backward cannot be used with max_grad_norm, which needs all gradients "
+                "before the first update. Set that to null, and clip each tensor with the rule's "
+                "modifiers: [{type: clip_norm, norm: 1}].",
+                key="update_in_backward",
+            )
         if self.patience is not None and self.eval_every is None:
             raise ConfigError(
                 "patience counts evaluations, so it needs eval_every. Set that too.", key="patience"

@@ -1,5 +1,6 @@
-"""The gradients of one step, weighted so that they do not depend on how it is divided."""
+"""One step: gradients that do not depend on how it is divided, and the update."""
 
+import math
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from paramreg.training import hooks
 from paramreg.training.distributed import ranks
 from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.loading import MicroBatch, StepData, to_device
+from paramreg.training.monitoring import Probe
 from paramreg.training.progress import Progress
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import Recipe
@@ -29,11 +31,12 @@ class Gradients(NamedTuple):
     stop_signal: int
     asked_to_end: bool  # by an event handler on rank 0
     extras: dict[str, float]
+    applied: bool = False  # the update was made during the backward pass
 
 
 @attrs.frozen(kw_only=True)
 class Learner:
-    """The task, model, optimizer and strategy of one stage, which compute a step's gradients."""
+    """The task, model, optimizer and strategy of one stage, which take its steps."""
 
     recipe: Recipe
     task: Task
@@ -41,6 +44,14 @@ class Learner:
     optimizer: RegistryOptimizer
     strategy: Strategy
     loss: Callable[..., Any]  # the task's, or a compiled form of it
+
+    def __attrs_post_init__(self) -> None:
+        if self.recipe.train.update_in_backward and ranks.world_size() > 1:
+            raise ConfigError(
+                "train.update_in_backward works in one process only. Set it to false; with "
+                "train.strategy: fsdp, a rank holds only its share of the gradients.",
+                key="train.update_in_backward",
+            )
 
     def gradients(
         self, data: StepData, progress: Progress, stop: StopRequest, asked_to_end: bool
@@ -52,7 +63,7 @@ class Learner:
         """
         rank, world_size, device = ranks.rank(), ranks.world_size(), self.strategy.device
         self.strategy.begin_step()
-        sums, count, learns = [], 0.0, False
+        sums, count, learns, applied = [], 0.0, False, False
         extras: list[tuple[float, Mapping[str, Any]]] = []
         micro_batches = data.micro_batches or [MicroBatch(None, 0)]
         for number, (batch, samples) in enumerate(micro_batches):
@@ -70,7 +81,12 @@ class Learner:
                 extras += [(terms, logged)] if logged else []
                 if total.requires_grad:
                     loss, learns = total * (world_size / estimate), True
-            self.strategy.backward(self.optimizer, loss, last=number + 1 == len(micro_batches))
+            last = number + 1 == len(micro_batches)
+            if last and loss is not None and self._may_update_in_backward(sums):
+                self.optimizer.minimize(loss, grad_factor=estimate / count)
+                applied = True
+            else:
+                self.strategy.backward(self.optimizer, loss, last=last)
 
         own = [sum(map(float, sums)), count, learns, bool(extras), asked_to_end, stop.signal()]
         by_rank = self.strategy.end_step(own)
@@ -84,9 +100,36 @@ class Learner:
                 "Unfreeze some, and do not detach the loss."
             )
         means = _weighted_means(extras) if loggers else {}
-        return Gradients(loss_sum / count, estimate / count, stop_signal, bool(enders), means)
+        return Gradients(
+            loss_sum / count, estimate / count, stop_signal, bool(enders), means, applied
+        )
 
-    def after_step(self, step: int) -> None:
+    def _may_update_in_backward(self, sums: list[Tensor]) -> bool:
+        """A loss that is not finite gets a plain backward pass, and changes nothing."""
+        return self.recipe.train.update_in_backward and math.isfinite(sum(map(float, sums)))
+
+    def update(self, gradients: Gradients, step: int, probe: Probe | None) -> dict[str, Any]:
+        """Apply the gradients, and return what there is to log about it."""
+        optimizer = self.optimizer
+        logged: dict[str, Any] = {}
+        if self.recipe.precision.loss_scale is not None:
+            logged["loss_scale"] = optimizer.loss_scale
+        skipped = gradients.loss is None or not math.isfinite(gradients.loss)
+        if not (skipped or gradients.applied):
+            if probe is not None:
+                probe.measure_gradients(gradients.factor / logged.get("loss_scale", 1))
+            optimizer.step(grad_factor=gradients.factor)
+            skipped = optimizer.last_step.skipped
+            if (norm := optimizer.last_step.grad_norm) is not None:
+                logged["grad_norm"] = norm
+        optimizer.zero_grad()
+        if skipped:
+            return logged | {"skipped": True}
+        logged |= probe.read() if probe else {}
+        self._after_step(step)
+        return logged
+
+    def _after_step(self, step: int) -> None:
         """Call the task's hook. Without one, nothing is spent on seeding it."""
         if type(self.task).after_step is not Task.after_step:
             seed_all("after step", self.recipe.seed, step, device=self.strategy.device)

@@ -112,7 +112,7 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
     registry = Registry.from_module(model.to(device))
     building.cast(registry, recipe.precision)
     for info in registry:
-        info.master = None
+        info.value.drop_master()
     load_weights(registry, source / folder.WEIGHTS)
     return TrainedModel(task=task, model=model.eval(), step=step, stage=stage, device=device)
 

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import paramreg as pr
+from paramreg.experiment.plain import to_yaml
 from paramreg.schedules import Cosine, Linear, Piecewise
-from tests.experiment.tiny import Mood, Sign
+from tests.experiment.tiny import Mood, Nudge, Sign
 
 LINE = "task: {type: tests.experiment.tiny:Line, %s}"
 
@@ -159,3 +160,19 @@ def test_a_name_or_folder_is_a_folder_only_if_it_exists(load, tmp_path):
     assert load(LINE % "encoder: org/model").sections["task"].encoder == "org/model"
     (tmp_path / "org/model").mkdir(parents=True)
     assert load(LINE % "encoder: org/model").sections["task"].encoder == tmp_path / "org/model"
+
+
+def test_storage_and_modifiers_in_rules_and_in_policies(load):
+    experiment = load("""
+        optimizer: {type: adam, state_bits: 8, master: none, modifiers: tests.experiment.tiny:Nudge}
+        policies:
+          - set:
+              state_bits: 16
+              master: none
+              modifiers: [{type: tests.experiment.tiny:Nudge, by: {type: linear, start: 1, end: 0}}]
+    """)
+    sections = experiment.sections
+    assert sections["optimizer"] == pr.Adam(state_bits=8, master="none", modifiers=[Nudge()])
+    changes = {"state_bits": 16, "master": "none", "modifiers": (Nudge(Linear(1, 0)),)}
+    assert sections["policies"] == (pr.Policy(set=changes),)
+    assert load(to_yaml(experiment.resolved)).sections == sections

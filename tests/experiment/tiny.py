@@ -10,6 +10,7 @@ from torch import nn
 
 import paramreg as pr
 from paramreg.data.decoding import read_lines
+from paramreg.rules.modifier import Modifier
 
 
 class Mood(enum.Enum):
@@ -59,6 +60,15 @@ class Line(pr.Task):
 
     def closing_text(self, model):
         return f"fitted {self.label}"
+
+
+@attrs.frozen
+class Nudge(Modifier):
+    by: float = 0.0
+
+    @staticmethod
+    def on_gradient(grad, param, state, hyper):
+        return grad + hyper.by
 
 
 @attrs.frozen(kw_only=True)

@@ -9,6 +9,7 @@ from torch import nn
 
 import paramreg as pr
 from paramreg.errors import ConfigError
+from paramreg.rules.modifier import Modifier
 from paramreg.training import Data, Stage, StopTraining, Train, events
 from paramreg.training.directions import usual_direction
 from tests.training.toys import assert_same_run, fit_until_stopped, records, stop_after, weights
@@ -133,3 +134,25 @@ def test_stopping_early_needs_evaluations():
         Train(steps=5, patience=2)
     with pytest.raises(ConfigError, match=r"train\.final_weights needs something to evaluate"):
         walk(data={"test": None}, final_weights="best").fit()
+
+
+@attrs.frozen
+class Halfway(Modifier):
+    """Shows half of each weight as its average."""
+
+    @staticmethod
+    def averaged_value(param, state, hyper):
+        return param / 2
+
+
+@pytest.mark.parametrize(("final", "weight"), [("last", 10), ("best", 6)])
+@pytest.mark.parametrize("has_folder", [True, False])
+def test_averaged_weights_are_scored_and_kept(tmp_path, final, weight, has_folder):
+    trainer = walk(tmp_path if has_folder else None, final_weights=final, keep_best="loss")
+    trainer.optimizer = pr.SGD(lr=1, modifiers=[Halfway()])
+    result = trainer.fit()
+    assert (result["best_step"], result["train_loss"], result["loss"]) == (12, -19, weight - 5)
+    assert trainer.model["w"].item() == weight
+    if has_folder:
+        assert weights(tmp_path)["w"].item() == weight
+        assert weights(tmp_path / "checkpoints/step-00000020")["w"].item() == 20

@@ -21,6 +21,7 @@ from tests.training.toys import (
     stop_after,
     toy_trainer,
     values,
+    weights,
 )
 
 
@@ -159,3 +160,24 @@ def test_compiling_covers_the_loss_and_leaves_the_names(monkeypatch, units):
     assert ours.fit() == pytest.approx(plain.fit(), rel=1e-4)
     assert len(graphs) == 1
     torch.testing.assert_close(values(ours), values(plain), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_updating_in_backward_changes_no_bit(tmp_path, sparse):
+    def train(name, **settings):
+        rule = pr.AdamW(lr=pr.schedules.Linear(0.05, 0.0))
+        train = {"accumulation": 2, "backend": "torch", **settings}
+        toy_trainer(Toy(sparse=sparse), optimizer=rule, train=train, out=tmp_path / name).fit()
+        lines = records(tmp_path / name)
+        return (
+            weights(tmp_path / name),
+            lines[:-1],
+            lines[-1]["update_ratio"],
+            "grad_norms" in lines[-1],
+        )
+
+    plain, ours = train("plain"), train("ours", update_in_backward=True)
+    assert_identical(ours[0], plain[0])
+    assert ours[1:3] == plain[1:3] and plain[3] and not ours[3]
+    with pytest.raises(ConfigError, match="clip_norm"):
+        train("clipped", update_in_backward=True, max_grad_norm=1)

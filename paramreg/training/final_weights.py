@@ -1,4 +1,4 @@
-"""Going back to the weights of a run's best evaluation, for ``train.final_weights: best``."""
+"""The weights that a run ends with: the last or the best, and averaged if they were scored so."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from paramreg.errors import CheckpointError, ConfigError
-from paramreg.optim import RegistryOptimizer
+from paramreg.optim import RegistryOptimizer, has_averages
 from paramreg.registry import Registry
 from paramreg.training import checkpoints
 from paramreg.training.progress import Progress
@@ -25,10 +25,18 @@ def set_values(registry: Registry, values: dict[str, Tensor]) -> None:
         info.set_value(values[info.name])
 
 
+def keep_averages(optimizer: RegistryOptimizer) -> None:
+    """Replace the weights by their averages for good, where the optimizer keeps any."""
+    if has_averages(optimizer):
+        with optimizer.averaged():
+            values = copy_values(optimizer.registry)
+        set_values(optimizer.registry, values)
+
+
 def load_best(
     out: Path, progress: Progress, stages: Sequence[StageRecipe], optimizer: RegistryOptimizer
-) -> RegistryOptimizer:
-    """Load the best checkpoint into the model. Returns the optimizer that holds its state."""
+) -> None:
+    """Give the model the weights that were scored at the best checkpoint."""
     assert progress.best_step is not None
     path = checkpoints.path_of(out, progress.best_step)
     if problem := checkpoints.damage(path):
@@ -48,4 +56,4 @@ def load_best(
         steps = then.step - then.stage_first_step
         optimizer = stage.make_optimizer(optimizer.registry, then.stage_first_update, steps)
     checkpoints.load(path, optimizer)
-    return optimizer
+    keep_averages(optimizer)
