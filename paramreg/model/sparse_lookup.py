@@ -18,7 +18,7 @@ class RowIndexError(RegistryError, IndexError):
 
 def lookup_rows(info: ParamInfo, indices: Tensor) -> Tensor:
     """Like ``F.embedding`` on the record's table, with a sparse gradient."""
-    rows = _Lookup.apply(info.param, None, info, _checked_indices(info, indices), None, "sum")
+    rows = _Lookup.apply(info.param, None, info, checked_indices(info, indices), None, "sum")
     return rows.view(*indices.shape, *info.param.shape[1:])
 
 
@@ -40,12 +40,12 @@ def lookup_bags(
                 f"but the indices have {tuple(indices.shape)}."
             )
         per_sample_weights = per_sample_weights.reshape(-1)
-    sizes = _bag_sizes(info, indices, offsets)
-    flat = _checked_indices(info, indices)
+    sizes = bag_sizes(info, indices, offsets)
+    flat = checked_indices(info, indices)
     return _Lookup.apply(info.param, per_sample_weights, info, flat, sizes, mode)
 
 
-def _checked_indices(info: ParamInfo, indices: Tensor) -> Tensor:
+def checked_indices(info: ParamInfo, indices: Tensor) -> Tensor:
     """A flat copy, so that the caller may reuse its buffer before the step."""
     if indices.dtype not in (torch.int32, torch.int64):
         raise RegistryError(f"{info.name!r}: indices must be int32 or int64, got {indices.dtype}.")
@@ -59,7 +59,7 @@ def _checked_indices(info: ParamInfo, indices: Tensor) -> Tensor:
     return indices.reshape(-1).to(torch.int64, copy=True)
 
 
-def _bag_sizes(info: ParamInfo, indices: Tensor, offsets: Tensor | None) -> Tensor:
+def bag_sizes(info: ParamInfo, indices: Tensor, offsets: Tensor | None) -> Tensor:
     if indices.ndim == 2 and offsets is None:
         return torch.full(indices.shape[:1], indices.shape[1], device=indices.device)
     if indices.ndim != 1 or offsets is None or offsets.ndim != 1 or offsets.is_floating_point():

@@ -5,35 +5,35 @@ import functools
 import json
 import os
 import pickle
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
-import safetensors
 import torch
 from torch import Tensor
 
 from paramreg.errors import CheckpointError, ParamregError, suggest
 from paramreg.registry.names import dotted, is_within, join
+from paramreg.registry.tensor_files import Entry, open_file, open_index
 from paramreg.registry.tensors import full_tensor
 
 Origin: TypeAlias = Tensor | np.ndarray | Mapping[str, Any] | str | os.PathLike
 
 FORMAT_VERSION = 1
 VERSION_KEY, ALIASES_KEY = "paramreg.version", "paramreg.aliases"
+INDEX_KEY = "paramreg.index"  # in a checkpoint's file: the index that lists the other files
+REREAD = "_paramreg_reread"  # on a tensor from a file: a function that reads it again
+# What torch.compile, DDP and checkpoint wrappers put into the keys of a ``state_dict``.
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)(_orig_mod|_checkpoint_wrapped_module)\.")
 _FOLDER_FILES = (
     "weights.safetensors",
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
 )
-
-
-class Entry(NamedTuple):
-    shape: tuple[int, ...]
-    read: Callable[[], Tensor]
 
 
 class Source:
@@ -52,9 +52,12 @@ class Source:
             raise CheckpointError(
                 f"Weights come from a tensor, a mapping or a path, got {type(origin).__name__}."
             )
+        self._is_file = isinstance(origin, str | os.PathLike)
+        self._unwrapped = {_WRAPPERS.sub("", key): entry for key, entry in self.entries.items()}
 
     def find(self, key: str) -> Entry | None:
-        return self.entries.get(key) or self.entries.get("")
+        """Return the entry with this key, if need be behind ``module.`` or ``_orig_mod.``."""
+        return self.entries.get(key) or self._unwrapped.get(key) or self.entries.get("")
 
     def misfit(self, name: str, key: str, shape: tuple[int, ...], *, hint: bool) -> str | None:
         """Say why ``key`` cannot fill the parameter ``name``, if it cannot."""
@@ -67,9 +70,14 @@ class Source:
             return f"{what} has shape {tuple(shape)} in the model, {entry.shape} in {self.label}."
         return None
 
-    def read(self, key: str) -> Tensor:
+    def read(self, key: str, rows: slice | None = None) -> Tensor:
+        """Return a tensor, or some of its rows. It may be a view of the origin."""
         with self._reading():
-            return (self.find(key) or self.entries[key]).read()
+            entry = self.find(key) or self.entries[key]
+            tensor = entry.read() if rows is None else entry.rows(rows)
+        if self._is_file:
+            setattr(tensor, REREAD, functools.partial(self.read, key, rows))
+        return tensor
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -122,22 +130,19 @@ def _flatten(value: Any, key: str = "") -> dict[str, Entry]:
 
 
 def _open_safetensors(path: Path) -> dict[str, Entry]:
-    file = safetensors.safe_open(path, framework="pt", device="cpu")
-    metadata = file.metadata() or {}
-    if int(metadata.get(VERSION_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
+    entries, metadata = open_file(path)
+    if int(metadata.get(VERSION_KEY, 1)) > FORMAT_VERSION:
         raise CheckpointError(
             f"{path} has format version {metadata[VERSION_KEY]}, and this paramreg reads up to "
             f"{FORMAT_VERSION}. Upgrade paramreg."
         )
-    entries = {
-        key: Entry(tuple(file.get_slice(key).get_shape()), functools.partial(file.get_tensor, key))
-        for key in file.keys()  # noqa: SIM118 (not a mapping)
-    }
+    if INDEX_KEY in metadata:
+        entries = open_index(path.with_name(metadata[INDEX_KEY]), "weights")
     aliases = json.loads(metadata.get(ALIASES_KEY, "{}"))
     return {alias: entries[key] for alias, key in aliases.items()} | entries
 
 
-def _open_index(path: Path) -> dict[str, Entry]:
+def _open_model_index(path: Path) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
         entries |= _open_safetensors(path.parent / Path(shard).name)
@@ -177,7 +182,7 @@ def _opener(path: Path) -> Callable[[Path], dict[str, Entry]]:
         # Safetensors start with the length of a JSON header. Suffixes are less to be trusted.
         if file.read(9)[7:] == b"\0{":
             return _open_safetensors
-    by_suffix = {".json": _open_index, ".npy": _open_npy, ".npz": _open_npz}
+    by_suffix = {".json": _open_model_index, ".npy": _open_npy, ".npz": _open_npz}
     by_suffix |= dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), _open_pt)
     if path.suffix.lower() not in by_suffix:
         raise CheckpointError(f"{path} is not a safetensors, .npy, .npz or .pt file.")

@@ -2,17 +2,18 @@
 
 import json
 import os
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from paramreg import files
 from paramreg.errors import CheckpointError, list_names
+from paramreg.registry import adapters, tensor_files
 from paramreg.registry.info import ParamInfo
 from paramreg.registry.registry import Registry, registry_of
+from paramreg.registry.shards import from_rows, is_row_sharded, rows_of
 from paramreg.registry.sources import (
     ALIASES_KEY,
     FORMAT_VERSION,
@@ -21,7 +22,7 @@ from paramreg.registry.sources import (
     Source,
     map_key,
 )
-from paramreg.registry.tensors import full_tensor, is_sharded
+from paramreg.registry.tensors import is_sharded
 
 _MOST_HINTS = 3
 
@@ -32,44 +33,33 @@ def save_weights(model_or_registry: nn.Module | Registry, path: str | os.PathLik
     A tied tensor is stored once, and a half parameter as its float32 master. If the model is
     sharded, every rank must make the call, and rank 0 writes.
     """
-    records = list(registry_of(model_or_registry))
-    empty = [info.name for info in records if info.param.is_meta or info.unfilled]
+    registry, path = registry_of(model_or_registry), Path(path).expanduser()
+    if any(is_sharded(info.param) for info in registry) and torch.distributed.get_rank():
+        write_weights(registry, None)
+        return
+    try:
+        with files.replacing(path) as partial:
+            write_weights(registry, partial)
+    except OSError as error:
+        raise CheckpointError(f"Cannot write {path}: {error}") from error
+
+
+def write_weights(registry: Registry, path: Path | None) -> None:
+    """Write a weight file, a block at a time. A rank with no path only sends its shards."""
+    metadata = file_metadata(registry)
+    if path is not None or any(is_sharded(info.param) for info in registry):
+        values = {info.name: info.full_value for info in registry}
+        tensor_files.write(path, tensor_files.encode(values, metadata))
+
+
+def file_metadata(registry: Registry) -> dict[str, str]:
+    """Return the metadata of a weight file, having checked that every record has a value."""
+    empty = [info.name for info in registry if info.param.is_meta or info.unfilled]
     if empty:
         raise CheckpointError(f"{list_names(empty)} have no values to save. Load them first.")
-    sharded = any(is_sharded(info.param) for info in records)
-    writes = not sharded or torch.distributed.get_rank() == 0
-    tensors, storages = {}, set()
-    for info in records:
-        value = full_tensor(info.full_value())
-        if writes:
-            value = value.cpu().contiguous()
-            # Safetensors refuses views of one storage, such as an RNN's flattened weights.
-            storage = value.untyped_storage().data_ptr()
-            is_view = storage in storages or value.nbytes != value.untyped_storage().nbytes()
-            tensors[info.name] = value.clone() if is_view else value
-            storages.add(storage)
-    if writes:
-        aliases = {key: info.name for info in records for key in info.keys if key != info.name}
-        metadata = {VERSION_KEY: str(FORMAT_VERSION), ALIASES_KEY: json.dumps(aliases)}
-        _write(Path(path).expanduser(), tensors, {"format": "pt", **metadata})
-
-
-def _write(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    partial = path.parent / f".{uuid.uuid4().hex}.partial"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.touch()
-            mode = partial.stat().st_mode  # safetensors would make the file private
-            safetensors.torch.save_file(tensors, partial, metadata)
-            partial.chmod(mode)
-            with partial.open("rb+") as file:
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise CheckpointError(f"Cannot write {path}: {error}") from error
+    aliases = {key: info.name for info in registry for key in info.keys if key != info.name}
+    text = json.dumps(aliases, sort_keys=True)
+    return {"format": "pt", VERSION_KEY: str(FORMAT_VERSION), ALIASES_KEY: text}
 
 
 def load_weights(
@@ -85,11 +75,13 @@ def load_weights(
 
     Args:
         model_or_registry: What to fill.
-        path: A safetensors, ``.npz`` or weights-only ``.pt`` file, a run folder, a Hugging Face
-            model folder, or a mapping.
+        path: A safetensors, ``.npz`` or weights-only ``.pt`` file, a run or checkpoint folder, a
+            Hugging Face model or peft adapter folder, or a mapping.
         prefixes: Maps scopes of the model to their names in the file; ``""`` is the top level.
     """
     records = list(registry_of(model_or_registry))
+    if adapters.is_adapter(path):
+        (records, path), prefixes = adapters.matched(records, path, prefixes), None
     source = Source(path)
     if "" in source.entries and len(records) > 1:
         raise CheckpointError(
@@ -112,7 +104,11 @@ def load_weights(
             + "\nRename scopes with prefixes, or select the parameters to load."
         )
     for info, key in keys.items():
-        info.set_value(source.read(key))
+        if is_row_sharded(info.param):
+            mesh, length = info.param.device_mesh, len(info.param)  # type: ignore[attr-defined]
+            info.set_value(from_rows(source.read(key, rows_of(length, mesh)), length, mesh))
+        else:
+            info.set_value(source.read(key))
 
 
 def _other_problem(info: ParamInfo, source: Source, keys: list[str]) -> str | None:

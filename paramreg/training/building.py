@@ -2,25 +2,33 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import glob
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from paramreg.errors import CheckpointError, ConfigError
 from paramreg.optim.explain import describe
-from paramreg.registry import Registry, Selector, load_weights
-from paramreg.training import checkpoints, events, folder, memory
+from paramreg.registry import ParamInfo, Registry
+from paramreg.registry.registry import require_shapes
+from paramreg.registry.tensors import HALF_DTYPES
+from paramreg.training import events, memory
 from paramreg.training.distributed import ranks
 from paramreg.training.distributed.ddp import Replicated
-from paramreg.training.distributed.fsdp import Sharded, check_shardable
+from paramreg.training.distributed.deferred import DeferredBuild
+from paramreg.training.distributed.fsdp import Sharded, make_mesh, shards_per_group
+from paramreg.training.distributed.placement import take_rows
 from paramreg.training.distributed.strategy import Strategy
+from paramreg.training.distributed.units import default_units, find_units
 from paramreg.training.hooks import checked_model
 from paramreg.training.randomness import seed_all
 from paramreg.training.recipe import StageRecipe
-from paramreg.training.settings import Precision, WarmStart
+from paramreg.training.settings import Precision
 from paramreg.training.task import Dataset, Task
+from paramreg.training.warm_start import selected, warm_start
+
+NOTICED_BYTES = 1 << 20
 
 
 def build(stage: StageRecipe, task: Task, train_data: Dataset | None) -> nn.Module:
@@ -48,58 +56,54 @@ def dry_run(
 
 
 def _describe(stage: StageRecipe, model: nn.Module, steps: int) -> list[dict[str, Any]]:
-    registry = Registry.from_module(model)
-    cast(registry, stage.recipe.precision)
+    registry = _cast_to_train(stage, model)
     stage.make_optimizer(registry, 0, steps)
     return describe(registry)
 
 
 def _build_checked(
-    stage: StageRecipe, task: Task, train_data: Dataset | None, device: torch.device
+    stage: StageRecipe,
+    task: Task,
+    train_data: Dataset | None,
+    device: torch.device,
+    around: Callable[[], contextlib.AbstractContextManager],
 ) -> nn.Module:
-    """Build a model to train. A large one is checked against the memory before it is allocated."""
-    with contextlib.suppress(memory.LargeBuild), memory.stop_when_large():
+    """Build a model within ``around()``. A large one is first checked against the memory."""
+    with contextlib.suppress(memory.LargeBuild), around(), memory.stop_when_large():
         return build(stage, task, train_data)
-    with memory.weights_within(memory.limit(torch.device("cpu"))):
+    train = stage.recipe.train
+    shards = shards_per_group(train.shard.group_size) if _is_sharded(stage) else 1
+    with memory.weights_within(memory.limit(torch.device("cpu")) * shards):
         outline = _build_on_meta(stage, task, train_data)
     if outline is not None:
-        _describe(stage, outline, 1)
-        memory.check_fits(Registry.from_module(outline), device, stage.recipe.train.strategy)
-    return build(stage, task, train_data)
-
-
-def _selected(registry: Registry, selector: Selector, key: str) -> Registry:
-    selected = registry.select(selector)
-    if not len(selected):
-        raise ConfigError(
-            f"{key}: {selector!r} matches nothing. {selector.hint(list(registry))}", key=key
+        memory.check_fits(
+            _describe(stage, outline, 1), Registry.from_module(outline), device, shards
         )
-    return selected
+    with around():
+        return build(stage, task, train_data)
 
 
-def cast(registry: Registry, precision: Precision) -> None:
-    """Apply ``precision.params``. Doing so twice changes nothing."""
-    if precision.params == "float32":
-        return
-    if precision.keep_float32 is not None:
-        _selected(registry, precision.keep_float32, "precision.keep_float32")
-    registry.cast(getattr(torch, precision.params), exclude=precision.keep_float32)
+def cast(registry: Registry, precision: Precision, masters: Any = "float32") -> None:
+    """Apply ``precision.params`` and ``keep_float32``. Doing so twice changes nothing."""
+    kept = precision.keep_float32
+    widened: Iterable[ParamInfo] = ()  # a model may arrive in half precision
+    if kept is not None and precision.params != "float32":
+        widened = selected(registry, kept, "precision.keep_float32")
+    elif precision.casts_to_float32 or kept is not None:
+        widened = registry if precision.casts_to_float32 else registry.select(kept)
+    if halves := [glob.escape(i.name) for i in widened if i.param.dtype in HALF_DTYPES]:
+        registry.cast(torch.float32, name=halves)
+    if precision.params != "float32":
+        dtypes = getattr(torch, precision.params), getattr(torch, precision.grads)
+        registry.cast(*dtypes, master=masters, exclude=kept)
 
 
-def warm_start(registry: Registry, sources: Sequence[WarmStart]) -> None:
-    """Load the sources in order. An unfinished run gives its newest checkpoint's weights."""
-    for index, start in enumerate(sources):
-        chosen = _selected(registry, start.select or Selector(), f"warm_start[{index}].select")
-        source = start.source
-        if source.is_dir() and not (source / folder.RESULT).exists():
-            newest, _ = checkpoints.newest_sound(source)
-            source = newest or source
-        try:
-            load_weights(chosen, source, prefixes=start.prefixes)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"warm_start[{index}]: {error}", key=f"warm_start[{index}].source"
-            ) from None
+def _cast_to_train(stage: StageRecipe, model: nn.Module) -> Registry:
+    """Cast the model, with each master in the format of its rule, and return its registry."""
+    registry, precision = Registry.from_module(model), stage.recipe.precision
+    masters = "float32" if precision.params == "float32" else stage.master_formats(registry)
+    cast(registry, precision, masters)
+    return registry
 
 
 def first_strategy(
@@ -112,10 +116,16 @@ def first_strategy(
     resuming: bool,
 ) -> Strategy:
     """Build the model that a run starts or resumes with, and return the strategy that holds it."""
-    model = _build_checked(stage, task, train_data, device)
-    if not resuming:
-        warm_start(Registry.from_module(model), stage.recipe.warm_start)
-    return _place(stage, model, device)
+    sources = () if resuming else stage.recipe.warm_start
+    if not _is_sharded(stage):
+        model = _build_checked(stage, task, train_data, device, contextlib.nullcontext)
+        warm_start(Registry.from_module(model), sources, task, report)
+        return _replicate(stage, model, device)
+    mesh, deferred = make_mesh(device, stage.recipe.train.shard.group_size), DeferredBuild()
+    model = _build_checked(stage, task, train_data, device, deferred.recording)
+    strategy = _shard(stage, model, deferred, device, mesh, report)
+    warm_start(strategy.registry, sources, task, report)
+    return strategy
 
 
 def next_strategy(
@@ -128,20 +138,71 @@ def next_strategy(
     grow: bool,
 ) -> Strategy:
     """Hand the model on to the next stage, through ``Task.grow`` if ``grow`` is set."""
-    earlier.release()
-    model, device = earlier.model, earlier.device
+    if isinstance(earlier, Sharded) and not grow:
+        return earlier
+    model, device, deferred = earlier.model, earlier.device, DeferredBuild()
     if grow:
         seed_all("grow", stage.recipe.seed, stage.index, device=device)
+    if isinstance(earlier, Sharded) and type(task).grow is Task.grow:
+        # What ``Task.grow`` does, shard by shard.
+        with deferred.recording():
+            model = checked_model(task.build_model(train_data), task, "build_model")
+        grown = _shard(stage, model, deferred, device, earlier.mesh, report)
+        before = {info.name: info for info in earlier.registry}
+        for info in grown.registry:
+            if info.name in before and before[info.name].shape == info.shape:
+                info.set_value(before[info.name].full_value())
+        return grown
+
+    earlier.release()
+    if grow:
         batches = stage.batches(task, train_data, device, shared=True)
         model = checked_model(task.grow(model.eval(), train_data, batches), task, "grow")
-    return _place(stage, model, device)
+    if isinstance(earlier, Sharded):
+        return _shard(stage, model, deferred, device, earlier.mesh, report, made_by="grow")
+    return _replicate(stage, model, device)
 
 
-def _place(stage: StageRecipe, model: nn.Module, device: torch.device) -> Strategy:
-    registry = Registry.from_module(model.to(device))
-    cast(registry, stage.recipe.precision)
-    sharded = stage.recipe.train.strategy == "fsdp"
-    if sharded:
-        check_shardable(registry)
-    kind = Strategy if ranks.world_size() == 1 else Sharded if sharded else Replicated
-    return kind(model, device)
+def _is_sharded(stage: StageRecipe) -> bool:
+    return stage.recipe.train.strategy == "fsdp" and ranks.world_size() > 1
+
+
+def _replicate(stage: StageRecipe, model: nn.Module, device: torch.device) -> Strategy:
+    if stage.recipe.train.strategy == "fsdp":
+        _unit_names(stage, model)  # a mistake shows in a trial on one process
+    _cast_to_train(stage, model.to(device))
+    return (Strategy if ranks.world_size() == 1 else Replicated)(model, device)
+
+
+def _unit_names(stage: StageRecipe, model: nn.Module) -> list[str]:
+    patterns = stage.recipe.train.shard.units
+    if patterns is None:
+        return default_units(model)
+    return list(find_units(model, patterns, "train.shard.units"))
+
+
+def _shard(
+    stage: StageRecipe,
+    model: nn.Module,
+    deferred: DeferredBuild,
+    device: torch.device,
+    mesh: Any,
+    report: Callable[[events.Event], None],
+    made_by: str = "build_model",
+) -> Sharded:
+    require_shapes(Registry.from_module(model))
+    units = _unit_names(stage, model)
+    rows, held = take_rows(model, deferred, mesh, device)
+    if held >= NOTICED_BYTES:
+        remedy = (
+            "" if made_by == "grow" else " Make them with torch's operations, or by a warm_start."
+        )
+        text = (
+            f"Each rank has held {held / 1e6:,.0f} MB of full parameters for the task's {made_by}, "
+            f"since their values could not be deferred. They are sharded now.{remedy}"
+        )
+        report(events.Notice(text=text, warning=True))
+    _cast_to_train(stage, model)
+    sharded = Sharded(model, device, mesh, units, rows)
+    sharded.is_compiled = stage.recipe.train.compile
+    return sharded

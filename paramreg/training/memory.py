@@ -86,21 +86,24 @@ def weights_within(most: float) -> Iterator[None]:
         yield
 
 
-def check_fits(registry: Registry, device: torch.device, strategy: str) -> None:
-    """Compare weights, gradients, masters and state with the memory. Activations come on top."""
-    replicated = shardable = 0
-    for info in registry:
-        elements, width = info.param.numel(), max(4, info.param.element_size())
-        replicated += info.param.nbytes + width * elements * (info.trainable and not info.sparse)
-        shardable += 0 if info.master is None else info.master.nbytes
-        if info.trainable and info.optimizer is not None:
-            shardable += width * info.optimizer.state_elements(info.shape)
-    needed = replicated + shardable / (ranks.world_size() if strategy == "fsdp" else 1)
+def check_fits(
+    rows: list[dict[str, Any]], registry: Registry, device: torch.device, shards: int
+) -> None:
+    """Compare a rank's share of weights, gradients, masters and state with its memory.
+
+    ``rows`` describes the parameters, as ``explain`` does. Activations come on top.
+    """
+    stored = sum(row[f"{part}_bytes"] for row in rows for part in ("weight", "master", "state"))
+    dense = [info.param for info in registry if info.trainable and not info.sparse]
+    gradients = sum(param.numel() * (param.grad_dtype or param.dtype).itemsize for param in dense)
+    needed = (stored + gradients) / shards
     if needed > limit(device):
+        each = " on each rank" if shards > 1 else ""
         raise TooLarge(
             f"The model is too large: its weights, gradients and optimizer state take "
-            f"{_gigabytes(needed)}, and there is {_gigabytes(limit(device))} of memory on "
-            f"{device}. Make the model smaller, or train fewer of its parameters."
+            f"{_gigabytes(needed)}{each}, and there is {_gigabytes(limit(device))} of memory on "
+            f"{device}. Make the model smaller, train fewer of its parameters, or shard it over "
+            "more ranks with train.strategy: fsdp."
         )
 
 

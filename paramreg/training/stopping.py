@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 
 from paramreg.errors import TrainingError
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed import joining, ranks
 from paramreg.training.distributed.ranks import PeerLost
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -79,6 +79,7 @@ def sharing_errors(timeout: float) -> Iterator[None]:
     except Exception as error:
         if ranks.world_size() == 1:
             raise
+        joining.failed = True
         lost = ranks.is_lost_contact(error)
         said = ranks.describe_failure(error)
         if lost:

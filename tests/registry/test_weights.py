@@ -7,7 +7,7 @@ from torch import nn
 
 import paramreg as pr
 from paramreg.errors import CheckpointError
-from paramreg.registry import sources
+from paramreg.registry import sources, tensor_files
 
 
 def network(dtype=torch.float32):
@@ -137,3 +137,24 @@ def test_a_half_model_made_on_the_meta_device_loads_with_its_masters():
         pr.load_weights(model, saved.state_dict())
     pr.load_weights(model.to_empty(device="cpu"), saved.state_dict())
     assert_same(values(model), values(saved))
+
+
+def test_equal_weights_give_equal_files_that_the_library_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_files, "BLOCK_BYTES", 16)
+    model = nn.Linear(5, 7)
+    for dtype in (torch.bool, torch.bfloat16, torch.int64, torch.complex64):
+        model.register_buffer(str(dtype)[6:] + "s", torch.rand(7, 3).round().to(dtype).T)
+    model.register_buffer("column", torch.rand(1, 4)[:, 2])
+    model.register_buffer("nothing", torch.zeros(0, 2))
+    for number in range(8):
+        pr.save_weights(model, tmp_path / str(number))
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
+    stored = safetensors.torch.load_file(tmp_path / "0")
+    torch.testing.assert_close(stored, dict(model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("form", ["module.0.{}", "_orig_mod.module.0.{}", "0._orig_mod.{}"])
+def test_keys_of_a_wrapped_model_are_found(form):
+    source, model = nn.Linear(2, 3), nn.Sequential(nn.Linear(2, 3))
+    pr.load_weights(model, {form.format(key): value for key, value in source.state_dict().items()})
+    assert torch.equal(model[0].weight, source.weight)

@@ -1,5 +1,6 @@
 """What the ranks run. Starting a job is slow, so each leaves many runs to be checked."""
 
+import atexit
 import contextlib
 import os
 import shutil
@@ -215,8 +216,12 @@ class Failing(Toy):
         return super().loss(model, batch)
 
 
-def failing(out, how="not"):
-    train = {"checkpoint_every": 2, "timeout": 10 if how == "stalls" else 300}
+def note_threads(path):
+    path.write_text("".join(name.read_text() for name in Path("/proc/self/task").glob("*/comm")))
+
+
+def failing(out, how="not", **train):
+    train |= {"checkpoint_every": 2, "timeout": 10 if how == "stalls" else 300}
     return toy_trainer(Failing(size=8, how=how), train=train, out=out)
 
 
@@ -224,10 +229,18 @@ def main(job, root):
     torch.set_num_threads(1)
     (root / f"{os.getpid()}.pid").touch()
     if job == "everything":
-        train_everything(root)
+        from tests.training import forking
+
+        for trainer, _ in comparable_runs(root / "1" / "ddp", "ddp"):
+            fit_and_keep(trainer)
+        for size in (2, 3):
+            assert forking.wait_for(forking.fork_ranks(size, train_everything, root)) == 0
     elif job == "resume":
-        for run in sorted(root.glob("run-*")):
-            failing(run).fit(resume=True)
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = os.environ["RANK"]  # each machine counts its own
+        atexit.register(note_threads, root / f"threads-{ranks.rank()}")
+        for run, strategy in zip(sorted(root.glob("run-*")), ("ddp", "fsdp", "ddp"), strict=True):
+            failing(run, strategy=strategy).fit(resume=True)
+        note_threads(root / "threads-running")
     else:
         failing(root / f"run-{job}", job).fit()
 

@@ -1,4 +1,7 @@
-"""Kill a run at random moments until it finishes. Forking spares each attempt the imports."""
+"""Kill a run at random moments until it finishes. Forking spares each attempt the imports.
+
+Usage: python -m tests.training.killing FOLDER RANKS KILLS
+"""
 
 import json
 import os
@@ -10,51 +13,58 @@ from pathlib import Path
 
 import torch
 
-from paramreg.training import events
+from paramreg.training import Shard, checkpoints, events
+from tests.training import forking
 from tests.training.toys import hard_trainer
 
 
-def attempt(out, seconds):
-    """Resume in a child, which is killed that long after training starts. Return its status."""
-    started, starting = os.pipe()
-    child = os.fork()
-    if not child:
+def attempt(out, size, seconds=None, victim=0):
+    """Resume on ``size`` ranks, and kill one of them that long after training starts.
 
-        def on_event(event):
-            if isinstance(event, events.StageStarted):
-                os.write(starting, b".")
+    Returns the job's status, and the last step that it reported as saved.
+    """
+    heard, telling = os.pipe()
 
-        hard_trainer(out, on_event, checkpoint_every=1).fit(resume=True)
-        os._exit(0)
-    os.close(starting)
-    os.read(started, 1)
-    time.sleep(seconds)
-    os.kill(child, signal.SIGKILL)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    os.close(started)
-    return status
+    def on_event(event):
+        if isinstance(event, events.StageStarted | events.Saved):
+            os.write(telling, bytes([event.step * isinstance(event, events.Saved)]))
+
+    sharding = {"strategy": "fsdp", "shard": Shard(units=["table", "body.*"])}
+    trainer = hard_trainer(out, on_event, checkpoint_every=1, **sharding)
+    children = forking.fork_ranks(size, trainer.fit, True)
+    os.close(telling)
+    with os.fdopen(heard, "rb", buffering=0) as steps:
+        steps.read(1)
+        if seconds is not None:
+            time.sleep(seconds)
+            os.kill(children[victim], signal.SIGKILL)
+        return forking.wait_for(children), max(steps.read(), default=0)
 
 
-def main(root):
+def main(root, size, least_kills):
     torch.set_num_threads(1)
     hard_trainer(root / "warm-up").fit()
     start = time.perf_counter()
-    hard_trainer(root / "whole", checkpoint_every=1).fit()
+    assert attempt(root / "whole", size) == (0, 12)
     span = (time.perf_counter() - start) / 4
     moments, kills, during_saves = random.Random(0), 0, 0
-    for run in range(30):
+    for run in range(least_kills + 10):
         out = root / f"killed-{run}"
         patience = 1.0
         while not (out / "result.json").exists():
-            status = attempt(out, moments.uniform(0, span * patience))
-            assert status in (0, -signal.SIGKILL)
+            seconds = moments.uniform(0, span * patience)
+            status, saved = attempt(out, size, seconds, moments.randrange(size))
+            assert status in (0, -signal.SIGKILL) or (status == 1 and size > 1)  # 1 is PeerLost
+            newest, damaged = checkpoints.newest_sound(out)
+            assert not damaged
+            assert saved <= (checkpoints.read_progress(newest).step if newest else 0)
             kills += status != 0
             during_saves += any(out.glob("checkpoints/.*.partial"))
             patience *= 1.1
-        if kills >= 20 and during_saves >= 3:
+        if kills >= least_kills and during_saves >= 3:
             break
     print(json.dumps({"kills": kills, "during_saves": during_saves}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))

@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -6,8 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
+from safetensors.torch import load_file
 
 from paramreg.errors import TrainingError
 from paramreg.training import checkpoints, launch
@@ -46,10 +47,8 @@ def root(tmp_path_factory):
     """The runs of one process, then of two ranks and of three."""
     root = tmp_path_factory.mktemp("ranks")
     write_rows(root / "rows.json")
-    for trainer, _ in jobs.comparable_runs(root / "1" / "ddp", "ddp"):
-        jobs.fit_and_keep(trainer)
-    assert run_job(2, "everything", root) == 0
-    assert run_job(3, "everything", root) == 0
+    command = [sys.executable, "-m", jobs.__name__, "everything", root]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=900)
     jobs.resume_from_two_ranks(root, "ddp")
     return root
 
@@ -88,13 +87,23 @@ def test_each_sample_is_used_once_though_ranks_have_unequal_numbers_of_batches(
 def test_a_parameter_that_no_rank_uses_is_untouched(root, size, strategy):
     run = root / str(size) / strategy / "rules-3"
     early, late = (checkpoints.path_of(run, step) for step in (4, 20))
-    assert_identical(weights(early)["unused.weight"], weights(late)["unused.weight"])
+    assert_identical(*(stored(path, "weights")["unused.weight"] for path in (early, late)))
     state = optimizer_state(late)
     assert 0 == state["unused.weight/step"] < state["rare.weight/step"] < state["head.bias/step"]
 
 
 def optimizer_state(checkpoint):
-    return safetensors.torch.load_file(checkpoint / "optimizer-0.safetensors")
+    return stored(checkpoint, "optimizer")
+
+
+def stored(checkpoint, section):
+    """A checkpoint's tensors, read as docs/checkpoints.md says, without paramreg."""
+    index = json.loads((checkpoint / "index.json").read_text())[section]
+    tensors = {}
+    for key, described in index.items():
+        parts = [load_file(checkpoint / shard["file"])[key] for shard in described["shards"]]
+        tensors[key] = torch.cat(parts) if described["shape"] else parts[0]
+    return tensors
 
 
 @each_job
@@ -195,6 +204,9 @@ def test_a_failing_rank_ends_the_job_and_two_torchrun_agents_then_finish_it(tmp_
     runs = list(tmp_path.glob("run-*"))
     assert [checkpoints.saved_steps(run) for run in runs] == [[2, 4]] * 3
     assert run_two_agents("resume", tmp_path) == [0, 0]
+    if sys.platform == "linux":  # a gloo thread that outlives Python may abort the process
+        threads = {path.name[8:]: "gloo" in path.read_text() for path in tmp_path.glob("threads-*")}
+        assert threads == {"running": True, "0": False, "1": False}
     jobs.failing(tmp_path / "alone").fit()
     for run in runs:
         assert_close_runs(run, tmp_path / "alone", 1e-5)

@@ -15,7 +15,7 @@ import paramreg as pr
 from paramreg.errors import CheckpointError, ConfigError
 from paramreg.schedules import Cosine
 from paramreg.training import checkpoints, events, folder
-from paramreg.training.checkpoints import contents
+from paramreg.training.checkpoints import shard_files
 from tests.training.toys import (
     Toy,
     assert_same_run,
@@ -78,21 +78,21 @@ def test_loader_workers_resume_exactly(whole, tmp_path):
         pr.LAMB(lr=0.01),
     ],
 )
-def test_any_rule_resumes_exactly_with_state_in_several_files(rule, tmp_path, monkeypatch):
-    monkeypatch.setattr(contents, "PART_BYTES", 300)
+def test_any_rule_resumes_exactly_from_state_that_was_not_copied_first(rule, tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_files, "COPIED_BYTES", 0)
     toy_trainer(optimizer=rule, out=tmp_path / "whole").fit()
     fit_until_stopped(toy_trainer(optimizer=rule, out=tmp_path / "cut", on_event=stop_after(4)))
-    assert (checkpoints.path_of(tmp_path / "cut", 4) / "optimizer-2.safetensors").exists()
     toy_trainer(optimizer=rule, out=tmp_path / "cut").fit(resume=True)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path):
-    command = [sys.executable, "-m", "tests.training.killing", str(tmp_path)]
+@pytest.mark.parametrize(("size", "kills"), [(1, 20), (2, 4)])
+def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path, size, kills):
+    command = [sys.executable, "-m", "tests.training.killing", *map(str, (tmp_path, size, kills))]
     output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, timeout=500)
     counts = json.loads(output.stdout)
-    assert counts["kills"] >= 20
+    assert counts["kills"] >= kills
     assert counts["during_saves"] >= 3
     for run in tmp_path.glob("killed-*"):
         assert_same_run(run, tmp_path / "whole")
@@ -145,8 +145,8 @@ def test_a_damaged_checkpoint_gives_a_warning_and_the_one_before(name, harm, who
 def test_a_run_does_not_start_over_because_it_cannot_read_its_checkpoints(whole, tmp_path):
     run = copy_up_to(1, whole, tmp_path / "run")
     manifest = checkpoints.path_of(run, 1) / "manifest.json"
-    manifest.write_text('{"format_version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    manifest.write_text('{"format_version": 3}')
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         hard_trainer(run).fit(resume=True)
     manifest.unlink()
     with pytest.raises(CheckpointError, match="Every checkpoint"):

@@ -1,4 +1,4 @@
-"""A training step on two ranks against a hand-written DDP loop, and the state that FSDP leaves."""
+"""A training step on two ranks against a hand-written DDP loop."""
 
 import contextlib
 import itertools
@@ -13,9 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import paramreg as pr
-from paramreg.registry.tensors import local
 from paramreg.training import Train, events, launch, ranks
-from paramreg.training.distributed.fsdp import Sharded
 
 RANKS, ROUNDS, STEPS, WARM_UP = 2, 12, 16, 4
 CHARACTERS, CONTEXT, WIDTH, BATCH_SIZE = 65, 64, 128, 12
@@ -56,7 +54,7 @@ class NextCharacter(pr.Task):
         return F.cross_entropy(model(windows[:, :-1]), targets, reduction="sum"), len(targets)
 
 
-def trainer_loop(strategy):
+def trainer_loop():
     """The moment at which each step ended, on rank 0."""
     ends = []
 
@@ -65,9 +63,7 @@ def trainer_loop(strategy):
             ends.append(time.perf_counter())
 
     # One step more, since the last of a run also measures its update ratios.
-    train = Train(
-        steps=STEPS + 1, batch_size=BATCH_SIZE, max_grad_norm=1.0, strategy=strategy, device="cpu"
-    )
+    train = Train(steps=STEPS + 1, batch_size=BATCH_SIZE, max_grad_norm=1.0, device="cpu")
     with tempfile.TemporaryDirectory() as out:
         pr.Trainer(NextCharacter(), optimizer=pr.AdamW(), train=train, out=out, on_event=note).fit()
     return ends[:-1]
@@ -88,32 +84,20 @@ def hand_written_loop():
     return ends
 
 
-def state_bytes(sharded):
-    """What this rank's storage for the optimizer's state takes."""
-    model = Transformer()
-    if sharded:
-        Sharded(model, CPU)
-    state = pr.RegistryOptimizer(model, pr.AdamW()).state.values()
-    return sum(local(value).untyped_storage().nbytes() for own in state for value in own.values())
-
-
 def on_each_rank():
     ranks.join(CPU, timeout=600)
     loops = {
         "hand-written DDP, fused AdamW": hand_written_loop,
-        "Trainer, ddp": lambda: trainer_loop("ddp"),
-        "Trainer, fsdp": lambda: trainer_loop("fsdp"),
+        "Trainer, ddp": trainer_loop,
     }
     seconds = {name: [] for name in loops}
     for _, (name, loop) in itertools.product(range(ROUNDS), loops.items()):
         seconds[name] += [end - start for start, end in itertools.pairwise(loop()[WARM_UP:])]
-    shares = ranks.gather_objects(state_bytes(sharded=True) / state_bytes(sharded=False))
     if ranks.rank() == 0:
         medians = {name: statistics.median(times) for name, times in seconds.items()}
         peer = next(iter(medians.values()))
         for name, median in medians.items():
             print(f"{name:32}{1000 * median:8.1f} ms a step {median / peer:6.2f} times the time")
-        print("optimizer state on each rank under fsdp:", ", ".join(f"{s:.1%}" for s in shares))
 
 
 def main():

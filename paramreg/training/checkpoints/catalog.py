@@ -1,19 +1,21 @@
 """A run's checkpoint folders: their names, manifests and checksums, and which to keep."""
 
-import contextlib
+import concurrent.futures
 import hashlib
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from paramreg import files
 from paramreg.errors import CheckpointError
 from paramreg.training import folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state.json"
+INDEX = "index.json"
+FROZEN = "frozen"  # beside the checkpoints, for frozen values that they have in common
 
 
 def path_of(run: Path, step: int) -> Path:
@@ -21,54 +23,60 @@ def path_of(run: Path, step: int) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """The steps that have a checkpoint, oldest first."""
+    """Return the steps that have a checkpoint, oldest first."""
     names = (path.name for path in (run / folder.CHECKPOINTS).glob("step-*"))
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
-def _sha256(path: Path) -> str:
+def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _checksums(checkpoint: Path) -> dict[str, str]:
-    paths = sorted(path for path in checkpoint.rglob("*") if path.is_file())
-    return {path.relative_to(checkpoint).as_posix(): _sha256(path) for path in paths}
+def seal(partial: Path, step: int, index: dict[str, Any], checksums: dict[str, str]) -> None:
+    """Write the index and the manifest. ``checksums`` has those that the ranks have worked out."""
+    (partial / INDEX).write_text(json.dumps(index) + "\n", encoding="utf-8")
+    names = [path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file()]
+    checksums = checksums | {
+        name: sha256(partial / name) for name in names if name not in checksums
+    }
+    manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": checksums}
+    text = json.dumps(manifest, indent=1, sort_keys=True)
+    (partial / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
 
-@contextlib.contextmanager
-def writing(run: Path, step: int) -> Iterator[Path]:
-    """Yield a folder to fill, which gets a manifest and then becomes the step's checkpoint."""
-    with folder.replacing(path_of(run, step)) as partial:
-        partial.mkdir()
-        yield partial
-        manifest = {"format_version": FORMAT_VERSION, "step": step, "sha256": _checksums(partial)}
-        (partial / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+def _listed(checkpoint: Path) -> dict[str, str] | None:
+    """Return the manifest's checksums by relative path, or None if it cannot be read."""
+    try:
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        if manifest["format_version"] <= FORMAT_VERSION:
+            return dict(manifest["sha256"])
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    raise CheckpointError(
+        f"{checkpoint} has format version {manifest['format_version']}, and this paramreg "
+        f"reads up to {FORMAT_VERSION}. Upgrade paramreg."
+    )
 
 
 def damage(checkpoint: Path) -> str | None:
     """Return what is wrong with a checkpoint's files, or None if they are sound."""
-    try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-        is_newer = manifest["format_version"] > FORMAT_VERSION
-        listed = {} if is_newer else dict(manifest["sha256"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+    listed = _listed(checkpoint)
+    if listed is None:
         return f"{MANIFEST} is missing or unreadable"
-    if is_newer:
-        raise CheckpointError(
-            f"{checkpoint} has format version {manifest['format_version']}, and this paramreg "
-            f"reads up to {FORMAT_VERSION}. Upgrade paramreg."
-        )
-    try:
-        found = _checksums(checkpoint)
-    except OSError as error:
-        return f"{error.filename} cannot be read: {error.strerror}"
-    for name in (STATE, folder.WEIGHTS, *listed):
-        if name not in found:
+
+    def problem(name: str) -> str | None:
+        if not (checkpoint / name).is_file():
             return f"{name} is missing"
-        if found[name] != listed.get(name):
-            return f"{name} does not match its checksum"
-    return None
+        try:
+            is_sound = sha256(checkpoint / name) == listed.get(name)
+        except OSError as error:
+            return f"{name} cannot be read: {error.strerror}"
+        return None if is_sound else f"{name} does not match its checksum"
+
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        problems = threads.map(problem, dict.fromkeys((STATE, folder.WEIGHTS, *listed)))
+        return next(filter(None, problems), None)
 
 
 def newest_sound(run: Path) -> tuple[Path | None, dict[Path, str]]:
@@ -107,3 +115,14 @@ def prune(run: Path, keep: int, best: int | None) -> None:
                 old = path_of(run, step)
                 # Renamed first, so that a kill leaves no half of a checkpoint.
                 files.remove(old.rename(old.with_name(f".{old.name}.partial")))
+        _prune_frozen(run / folder.CHECKPOINTS)
+
+
+def _prune_frozen(checkpoints: Path) -> None:
+    """Delete the files of frozen values that no checkpoint lists, be it one that is set aside."""
+    if stored := list((checkpoints / FROZEN).glob("*")):
+        listed = (_listed(checkpoint) or () for checkpoint in checkpoints.glob("step-*"))
+        needed = {Path(name).name for names in listed for name in names}
+        for path in stored:
+            if path.name not in needed:
+                files.remove(path)

@@ -1,103 +1,48 @@
 """What a checkpoint holds: weights, optimizer state by name, the task's files and the progress."""
 
-import contextlib
 import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import attrs
-import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from paramreg.errors import CheckpointError
 from paramreg.optim import RegistryOptimizer
-from paramreg.registry import Registry, load_weights, save_weights
-from paramreg.registry.tensors import full_tensor, is_sharded
+from paramreg.registry import load_weights
+from paramreg.registry.masters import MASTER_KEYS
+from paramreg.registry.shards import from_rows, is_row_sharded, rows_of
+from paramreg.registry.tensor_files import Entry, open_file, open_index
+from paramreg.registry.tensors import local
 from paramreg.training import folder
 from paramreg.training.checkpoints import catalog
 from paramreg.training.distributed import ranks
 from paramreg.training.progress import Progress
-from paramreg.training.task import Task
-
-# Optimizer state is gathered, copied to the CPU and written in parts of this size.
-PART_BYTES = 1 << 26
 
 
-def write_weights(registry: Registry, path: Path | None) -> None:
-    """Write a weight file. Every rank calls this, and only rank 0 has a path."""
-    try:
-        if path is not None or any(is_sharded(info.param) for info in registry):
-            save_weights(registry, path or "")
-    except CheckpointError as error:
-        if error.__cause__ is None:
-            raise
-        raise OSError(str(error.__cause__)) from error  # callers word all failed writes alike
+class OptimizerState(NamedTuple):
+    """A ``state_dict`` as JSON, and as tensors under keys ``NAME/FIELD``."""
+
+    plain: dict[str, Any]
+    tensors: dict[str, Tensor]
 
 
-def write_task_files(task: Task, path: Path) -> None:
-    path.mkdir()
-    task.save(path)
-
-
-def save(run: Path, progress: Progress, task: Task, optimizer: RegistryOptimizer) -> None:
-    """Write a checkpoint. Every rank calls this, and rank 0 writes."""
-    writes = ranks.rank() == 0
-    with catalog.writing(run, progress.step) if writes else contextlib.nullcontext() as into:
-        write_weights(optimizer.registry, into and into / folder.WEIGHTS)
-        saved, tensors = _by_name(optimizer.state_dict())
-        saved["files"] = []
-        for number, part in enumerate(_parts(tensors, writes)):
-            saved["files"].append(f"optimizer-{number}.safetensors")
-            if into is not None:
-                _write_tensors(part, into / saved["files"][-1])
-        if into is not None:
-            write_task_files(task, into / folder.TASK_FILES)
-            state = {"progress": attrs.asdict(progress), "optimizer": saved}
-            (into / catalog.STATE).write_text(json.dumps(state) + "\n", encoding="utf-8")
-
-
-def _by_name(state_dict: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """Divide a state dict into JSON and tensors. Masters are left to the weight file."""
-    groups = state_dict["param_groups"]
-    names = {i: name for g in groups for i, name in zip(g["params"], g["param_names"], strict=True)}
+def optimizer_state(optimizer: RegistryOptimizer) -> OptimizerState:
+    """Return the optimizer's state by name. Masters are left out: the weights have their bits."""
+    state_dict = optimizer.state_dict()
+    names = _names(state_dict["param_groups"])
     plain: dict[str, dict[str, Any]] = {}
     tensors = {}
     for index, state in state_dict["state"].items():
         plain[names[index]] = {k: v for k, v in state.items() if not isinstance(v, Tensor)}
         for key, value in state.items():
-            if isinstance(value, Tensor) and key != "master":
-                tensors[f"{names[index]}/{key}"] = value
-    return {"param_groups": groups, "state": plain}, tensors
+            if isinstance(value, Tensor) and key not in MASTER_KEYS:
+                tensors[f"{names[index]}/{key}"] = value.detach()
+    return OptimizerState({"param_groups": state_dict["param_groups"], "state": plain}, tensors)
 
 
-def _parts(tensors: dict[str, Tensor], writes: bool) -> Iterator[dict[str, Tensor]]:
-    """Yield the tensors in parts. Each is emptied before the next is gathered."""
-    part: dict[str, Tensor] = {}
-    size = 0
-    for key, tensor in tensors.items():
-        if size and size + tensor.nbytes > PART_BYTES:
-            yield part
-            part.clear()
-            size = 0
-        size += tensor.nbytes
-        value = full_tensor(tensor.detach())
-        if writes:
-            value = value.cpu().contiguous()
-            is_view = value.nbytes != value.untyped_storage().nbytes()  # safetensors refuses those
-            part[key] = value.clone() if is_view else value
-    if tensors:
-        yield part
-
-
-def _write_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    try:
-        safetensors.torch.save_file(tensors, path)
-    except safetensors.SafetensorError as error:
-        raise OSError(str(error)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private
+def _names(groups: list[dict[str, Any]]) -> dict[int, str]:
+    return {i: name for g in groups for i, name in zip(g["params"], g["param_names"], strict=True)}
 
 
 def _read(checkpoint: Path) -> dict[str, Any]:
@@ -114,25 +59,35 @@ def read_progress(checkpoint: Path) -> Progress:
     return Progress(**_read(checkpoint)["progress"])
 
 
+@torch.no_grad()
 def load(checkpoint: Path, optimizer: RegistryOptimizer) -> None:
-    """Fill the optimizer and its model. Each rank keeps its own shards."""
+    """Fill the optimizer and its model. Each rank reads only its own rows."""
     load_weights(optimizer.registry, checkpoint / folder.WEIGHTS)
     saved = _read(checkpoint)["optimizer"]
+    if "files" in saved:  # format 1
+        files = [open_file(checkpoint / Path(name).name)[0] for name in saved["files"]]
+        entries = {key: entry for file in files for key, entry in file.items()}
+    else:
+        entries = open_index(checkpoint / catalog.INDEX, "optimizer")
     state: dict[str, dict[str, Any]] = saved["state"]
-    for name in saved["files"]:
-        # The tensors are views of the mapped file until they are copied into place.
-        for key, tensor in safetensors.torch.load_file(checkpoint / Path(name).name).items():
-            owner, _, field = key.rpartition("/")
-            state[owner][field] = tensor
-    for info in optimizer.registry:
-        if info.name in state and info.master is not None:
-            state[info.name]["master"] = info.master
+    own = optimizer_state(optimizer).tensors
+    params = {info.name: info.param for info in optimizer.registry}
+    for key, entry in entries.items():
+        name, _, field = key.rpartition("/")
+        state[name][field] = _read_state(entry, own.get(key), params.get(name))
     groups = saved["param_groups"]
-    by_index = {
-        index: state[name]
-        for group in groups
-        for index, name in zip(group["params"], group["param_names"], strict=True)
-        if name in state
-    }
-    with torch.no_grad():
-        optimizer.load_state_dict({"state": by_index, "param_groups": groups})
+    by_index = {index: state[name] for index, name in _names(groups).items() if name in state}
+    optimizer.load_state_dict({"state": by_index, "param_groups": groups})
+
+
+def _read_state(entry: Entry, own: Any, param: Any) -> Tensor:
+    """Return stored state as the optimizer takes it, if possible in the tensor that it has."""
+    like = own if own is not None and own.shape == entry.shape else None
+    if like is None and entry.read_rows is not None:  # it was sharded, as its parameter was
+        like = param
+    mesh = like.device_mesh if is_row_sharded(like) else None
+    value = entry.read() if mesh is None else entry.rows(rows_of(entry.shape[0], mesh))
+    if own is not None and like is own and own.dtype == value.dtype:
+        local(own).copy_(value)  # so that the file's pages need not stay
+        return own
+    return value if mesh is None else from_rows(value, entry.shape[0], mesh)

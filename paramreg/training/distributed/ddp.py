@@ -1,11 +1,13 @@
 """Replicate the model on every rank, with DistributedDataParallel."""
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from paramreg.errors import TrainingError
 from paramreg.optim import RegistryOptimizer
+from paramreg.optim.for_trainers import share_matrix_work
 from paramreg.registry import ParamInfo
 from paramreg.training.distributed import collectives, ranks
 from paramreg.training.distributed.strategy import Anchor, Parallel
@@ -23,6 +25,7 @@ class Replicated(Parallel):
     def backward(self, optimizer: RegistryOptimizer, loss: Tensor | None, last: bool) -> None:
         if self._ddp is None:
             self._ddp = self._wrap(loss)
+            share_matrix_work(optimizer, dist.group.WORLD)
         try:
             # DDP reduces only in a backward pass that began with its forward.
             super().backward(optimizer, self._ddp(loss) if last else loss, last)

@@ -1,26 +1,30 @@
 """This process's place in a job on torch.distributed. One process alone is rank 0 of 1."""
 
-import atexit
 import contextlib
 import datetime
 import os
 import re
-import time
-from collections.abc import Iterator, Sequence
+import socket
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from paramreg.errors import ConfigError, TrainingError
+from paramreg.training.distributed import joining
 
 Value = TypeVar("Value")
 
 # Gloo raises plain RuntimeErrors.
 _GLOO_FAILURE = re.compile(r"gloo/transport|pair closure|Connection (closed|reset) by peer")
-_SECONDS_TO_LEAVE = 0.25
 store: "dist.Store | None" = None  # of a job that ``join`` set up
 in_fit = False  # whether all ranks are known to run the same code
+# While a sharded model runs: takes part in other ranks' gathers until none needs any more.
+serve_others: Callable[[], None] | None = None
+_timeout = datetime.timedelta(minutes=10)
+_host_groups: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
 class PeerLost(TrainingError):
@@ -58,78 +62,97 @@ def ranks_on_this_machine() -> int:
 
 
 def choose_device(name: str) -> torch.device:
-    """Resolve ``train.device``, giving each rank of a machine its own GPU."""
+    """Resolve ``train.device``. Without an index, a rank takes the GPU of its ``LOCAL_RANK``."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cpu":
         return device
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    count = torch.accelerator.device_count() if accelerator is not None else 0
     if accelerator is None or accelerator.type != device.type:
         raise ConfigError(
             f"train.device is {name!r}, but torch finds no such device. Use 'auto' or 'cpu'.",
             key="train.device",
         )
-    index = (device.index or 0) + _launched("LOCAL_RANK", 0)
-    if index >= count:
+    if device.index is not None:
+        return _use_device(device.type, device.index)
+    if torch.accelerator.device_count() == 1:  # a scheduler may show each rank its own alone
+        return _use_device(device.type, 0)
+    local_rank = _launched("LOCAL_RANK", -1)
+    index = local_rank if local_rank >= 0 else torch.accelerator.current_device_index()
+    return _use_device(device.type, index)
+
+
+def _use_device(kind: str, index: int) -> torch.device:
+    if index >= (count := torch.accelerator.device_count()):
         raise ConfigError(
-            f"train.device: rank {rank()} needs {device.type}:{index}, but this machine has "
-            f"{count} such devices. Start fewer ranks, or use 'cpu'.",
+            f"train.device: rank {rank()} needs {kind}:{index}, but it sees {count} such "
+            "devices. Start fewer ranks, or use 'cpu'.",
             key="train.device",
         )
     torch.accelerator.set_device_index(index)
-    return torch.device(device.type, index)
+    return torch.device(kind, index)
 
 
-def join(device: torch.device, timeout: float) -> None:
-    """Join the job that the launcher's variables describe, unless the caller has done so."""
-    global store
-    if world_size() == 1 or _joined():
-        return
-    limit = datetime.timedelta(seconds=timeout)
-    shared, own_rank, size = next(dist.rendezvous("env://", timeout=limit))
-    # The launcher's store outlives its restarts of the job.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), shared)
-    backend = "gloo"
-    if device.type != "cpu":
-        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    dist.init_process_group(backend, store=store, rank=own_rank, world_size=size, timeout=limit)
-    # Leaving only at exit lets a failing rank print its error before the others notice.
-    atexit.register(_leave)
+def join(device: torch.device, timeout: float) -> torch.device:
+    """Join the job that the launcher's variables describe, unless the caller has done so.
 
-
-def _leave() -> None:
-    """Gloo's threads need the interpreter to let go of the last collective's tensors.
-
-    They outlive their group, and one that finds the interpreter shutting down aborts the process.
-    So give them a moment.
+    Returns this rank's device. Ranks that have chosen the same GPU take it and the next ones.
     """
-    if _joined():
-        dist.destroy_process_group()
-    time.sleep(_SECONDS_TO_LEAVE)
+    global store, _timeout
+    if world_size() == 1:
+        return device
+    _timeout = datetime.timedelta(seconds=timeout)
+    if not _joined():
+        store = joining.start_process_group(device, _timeout)
+    if device.type == "cpu":
+        return device
+    properties = torch.get_device_module(device).get_device_properties(device)
+    chosen = gather_objects((socket.gethostname(), str(getattr(properties, "uuid", device))))
+    index = device.index + chosen[: rank()].count(chosen[rank()])
+    can_share = f"{device.type}:gloo" in dist.get_backend_config()
+    if can_share and index >= torch.accelerator.device_count():
+        return device
+    return _use_device(device.type, index)
+
+
+def host_group(purpose: str = "") -> "dist.ProcessGroup | None":
+    """Return a gloo group of all ranks, on which they talk without waiting for a GPU.
+
+    Each ``purpose`` has its own, so that a thread can use it. None stands for the default group.
+    All ranks must ask for a group together the first time.
+    """
+    if not purpose and "cpu:gloo" in dist.get_backend_config():
+        return None
+    if purpose not in _host_groups:  # torch keeps a group alive until the job is destroyed
+        _host_groups[purpose] = dist.new_group(backend="gloo", timeout=_timeout)
+    return _host_groups[purpose]
+
+
+def _before_collective() -> None:
+    if serve_others is not None:
+        serve_others()
 
 
 def gather_numbers(numbers: Sequence[float]) -> list[list[float]]:
-    """Every rank's list of numbers, by rank. The lists must be of one length."""
+    """Return every rank's list of numbers, by rank. The lists must be of one length."""
     if world_size() == 1:
         return [list(numbers)]
-    device = (
-        "cpu" if "cpu" in dist.get_backend_config() else torch.accelerator.current_accelerator()
-    )
-    own = torch.tensor(numbers, dtype=torch.float64, device=device)
+    _before_collective()
+    own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
     gathered = own.new_empty(world_size(), len(own))
-    dist.all_gather(list(gathered), own)
+    dist.all_gather(list(gathered), own, group=host_group())
     return gathered.tolist()
 
 
 def gather_objects(value: Value) -> list[Value]:
-    """Every rank's value, by rank."""
+    """Return every rank's value, by rank."""
     if world_size() == 1:
         return [value]
+    _before_collective()
     gathered: list[Any] = [None] * world_size()
     with torch.device("cpu"):  # a task may call this while it builds on the meta device
-        dist.all_gather_object(gathered, value)
+        dist.all_gather_object(gathered, value, group=host_group())
     if failure := next((item for item in gathered if isinstance(item, _Failure)), None):
         lost = PeerLost(str(failure))
         lost._is_reachable = True

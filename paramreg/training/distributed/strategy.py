@@ -58,10 +58,8 @@ class Parallel(Strategy):
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__(model, device)
         self.registry.refresh()
-        for info in self.registry:
-            info.sync_master()
-        collectives.broadcast(info.param for info in self.registry)
-        collectives.broadcast(info.master for info in self.registry if info.master is not None)
+        replicated = [info for info in self.registry if not info.param.is_meta]
+        collectives.broadcast(tensor for info in replicated for tensor in info.value.tensors())
         self._computed = [info for info in self.registry if info.computed]
 
     def _sync_computed(self) -> None:

@@ -41,6 +41,11 @@ def find_units(model: nn.Module, patterns: Sequence[str], key: str) -> dict[str,
     return {name: module for name, module in modules.items() if name in chosen}
 
 
+def find_modules(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    """Return the modules with exactly these names."""
+    return [module for name, module in _submodules(model) if name in names]
+
+
 def default_units(module: nn.Module, path: str = "") -> list[str]:
     """Return the names of the outermost repeated blocks, and of large layers outside them.
 

@@ -1,0 +1,177 @@
+"""The files of tensors that one rank writes for a checkpoint, and their lines in the index."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+from paramreg import files
+from paramreg.registry import Registry, tensor_files
+from paramreg.registry.shards import is_row_sharded, rows_of
+from paramreg.registry.sources import INDEX_KEY
+from paramreg.registry.tensors import is_sharded, local
+from paramreg.registry.weights import file_metadata
+from paramreg.training import folder
+from paramreg.training.checkpoints import catalog
+from paramreg.training.distributed import ranks
+
+SHARED_FROZEN_BYTES = 1 << 20  # fewer frozen bytes than this stay within each checkpoint
+COPIED_BYTES = 1 << 26  # on a CPU, more than this is not copied before it is written
+
+Getters = dict[str, Callable[[], Tensor]]
+
+
+@attrs.define
+class Written:
+    """What a rank tells rank 0: ``index[section][key]``, and checksums by relative path."""
+
+    index: dict[str, dict[str, dict[str, Any]]] = attrs.Factory(dict)
+    sha256: dict[str, str] = attrs.Factory(dict)
+
+
+def merge(by_rank: list[Written]) -> Written:
+    """Return the index and the checksums of all ranks together."""
+    merged = Written({"weights": {}, "optimizer": {}})
+    for written in by_rank:
+        merged.sha256 |= written.sha256
+        for section, tensors in written.index.items():
+            for key, described in tensors.items():
+                entry = merged.index[section].setdefault(key, described | {"shards": []})
+                entry["shards"] += described["shards"]
+    return merged
+
+
+class ShardFiles:
+    """This rank's share of one checkpoint. Once it has been made, the tensors may change.
+
+    Tensors on a GPU, and small ones, are copied to the host, and ``finish`` writes them. Large ones
+    on a CPU are written at once, so that the system's file cache is their only copy.
+
+    Args:
+        partial: The folder that will become the checkpoint.
+        registry: The model's records.
+        state: The optimizer's tensors by key.
+        is_shared: Whether all ranks see the folder. If not, their shards go through rank 0.
+        sound: Files of frozen values that this process has written or checked.
+    """
+
+    def __init__(
+        self,
+        partial: Path,
+        registry: Registry,
+        state: Mapping[str, Tensor],
+        is_shared: bool,
+        sound: set[Path],
+    ) -> None:
+        self._partial, self._is_shared, self._sound = partial, is_shared, sound
+        self._written = Written({"weights": {}, "optimizer": {}})
+        self._names: list[str] = []
+        self._postponed: list[Callable[[], None]] = []
+        frozen = {info: None for info in registry if not info.computed and not info.trainable}
+        if sum(info.param.nbytes for info in frozen) < SHARED_FROZEN_BYTES or not is_shared:
+            frozen = {}
+        weights: Getters = {i.name: i.full_value for i in registry if i not in frozen}
+        sharded = {i.name for i in registry if is_shared and is_sharded(i.param)}
+        size = sum(local(t).nbytes for t in (*state.values(), *(i.param for i in registry)))
+        self._copies = is_shared and (
+            size <= COPIED_BYTES or not all(i.param.is_cpu for i in registry)
+        )
+
+        metadata = file_metadata(registry)
+        if frozen or sharded:
+            metadata |= {INDEX_KEY: catalog.INDEX}
+        rank = ranks.rank()
+        plain = {name: get for name, get in weights.items() if name not in sharded}
+        self._add(folder.WEIGHTS, "weights", plain, metadata, always=rank == 0)
+        shards = {name: get for name, get in weights.items() if name in sharded}
+        self._add(f"weights-{rank}.safetensors", "weights", shards)
+        by_key: Getters = {key: tensor.detach for key, tensor in state.items()}
+        self._add(f"optimizer-{rank}.safetensors", "optimizer", by_key)
+        self._add_frozen({info.name: info.full_value for info in frozen})
+
+    def _own(self, tensors: Getters) -> tuple[Getters, dict[str, tuple[list[int], int]]]:
+        """Return the parts that this rank writes, and each one's full shape and first row."""
+        own: Getters = {}
+        places = {}
+        for key, get in tensors.items():
+            tensor: Any = get()
+            if self._is_shared and is_row_sharded(tensor):
+                mesh = tensor.device_mesh
+                rows = rows_of(len(tensor), mesh)
+                is_first_replica = ranks.rank() < mesh.size(mesh.ndim - 1)
+                if ranks.rank() and not (is_first_replica and rows.stop > rows.start):
+                    continue
+            elif ranks.rank() and (self._is_shared or not is_sharded(tensor)):
+                continue
+            else:
+                rows = slice(0, None)
+            own[key] = functools.partial(_local_part, get) if self._is_shared else get
+            places[key] = list(tensor.shape), rows.start
+        return own, places
+
+    def _describe(self, name: str, section: str, places: dict[str, tuple[list[int], int]]) -> None:
+        for key, (shape, first) in places.items():
+            shards = [{"file": name, "first_row": first}]
+            self._written.index[section][key] = {"shape": shape, "shards": shards}
+
+    def _add(
+        self,
+        name: str,
+        section: str,
+        tensors: Getters,
+        metadata: Mapping[str, str] | None = None,
+        always: bool = False,
+    ) -> None:
+        own, places = self._own(tensors)
+        if not (own or always):
+            return
+        writes = self._is_shared or ranks.rank() == 0
+        if writes:
+            self._names.append(name)
+            self._describe(name, section, places)
+        if self._copies:
+            own = {key: get().to("cpu", copy=True).detach for key, get in own.items()}
+        blocks = tensor_files.encode(own, metadata or {"format": "pt"})
+        write = functools.partial(
+            tensor_files.write, self._partial / name if writes else None, blocks
+        )
+        if self._copies:
+            self._postponed.append(write)
+        else:
+            write()
+
+    def _add_frozen(self, tensors: Getters) -> None:
+        """Store frozen values beside the checkpoints, named by their checksum, unless they are."""
+        own, places = self._own(tensors)
+        if not own:
+            return
+        digest = hashlib.sha256()
+        for block in tensor_files.encode(own, {"format": "pt"}):
+            digest.update(block)
+        name = f"../{catalog.FROZEN}/{digest.hexdigest()}.safetensors"
+        path = self._partial.parent / name.removeprefix("../")
+        if not (path.exists() and (path in self._sound or catalog.sha256(path) == path.stem)):
+            with files.replacing(path) as partial:
+                tensor_files.write(partial, tensor_files.encode(own, {"format": "pt"}))
+        self._sound.add(path)
+        self._written.sha256[name] = path.stem
+        self._describe(name, "weights", places)
+
+    def finish(self) -> Written:
+        """Put the files on disk and work out their checksums. Any thread may call this."""
+        while self._postponed:
+            self._postponed.pop(0)()
+        for name in self._names:
+            with (self._partial / name).open("rb+") as file:
+                os.fsync(file.fileno())
+            self._written.sha256[name] = catalog.sha256(self._partial / name)
+        return self._written
+
+
+def _local_part(get: Callable[[], Tensor]) -> Tensor:
+    return local(get())

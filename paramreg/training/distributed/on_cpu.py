@@ -1,0 +1,67 @@
+"""What sharding needs on CPUs, where gloo and glibc stand in for NCCL and a caching allocator."""
+
+import ctypes
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+TRIMMED_EVERY_BYTES = 1 << 24
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class Heap:
+    """Gives freed memory back to the system.
+
+    glibc seldom reuses the hole that a freed unit leaves. Left alone, a rank's heap grows to
+    several times what it holds.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._is_used = device.type == "cpu"
+        self._freed = 0
+
+    def note_freed(self, nbytes: int) -> None:
+        self._freed += nbytes * self._is_used
+        if self._freed >= TRIMMED_EVERY_BYTES and _trim is not None:
+            self._freed = 0
+            _trim(0)
+
+
+class _Collective:
+    """What FSDP2 asks of a collective of one's own. These are over when they return."""
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+
+class AllGather(_Collective):
+    """An all-gather as broadcasts in place. gloo's own goes through a second buffer."""
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any
+    ) -> None:
+        parts = output_tensor.view(torch.uint8).view(group.size(), -1)
+        parts[group.rank()] = input_tensor.view(torch.uint8)
+        for work in [
+            dist.broadcast(part, group=group, group_src=owner, async_op=True)
+            for owner, part in enumerate(parts)
+        ]:
+            work.wait()
+
+
+class ReduceScatter(_Collective):
+    """A reduce-scatter as an all-to-all and a sum. gloo's own sends twice the bytes."""
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, **options: Any
+    ) -> None:
+        received = torch.empty_like(input_tensor)
+        dist.all_to_all_single(received, input_tensor, group=group)
+        input_tensor.untyped_storage().resize_(0)  # FSDP2 keeps it for a stream that a CPU lacks
+        torch.sum(received.view(group.size(), -1), dim=0, out=output_tensor)
+        if op == dist.ReduceOp.AVG:
+            output_tensor /= group.size()

@@ -1,0 +1,233 @@
+"""Recipes for the contents of a storage, which give the same bits each time that they are run."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
+
+import attrs
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils._pytree import tree_leaves, tree_unflatten
+
+# ``normal_`` works on 16 elements at a time, and draws the last 16 again if there is a remainder.
+# So blocks of a multiple of 16, with the remainder added to the last, draw what one call does.
+BLOCK_ELEMENTS = 1 << 21
+
+
+def _generator(func: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
+    if torch.Tag.nondeterministic_seeded not in func.tags:
+        return None
+    return kwargs.get("generator") or torch.default_generator
+
+
+@contextlib.contextmanager
+def _drawing(generator: torch.Generator | None, state: Tensor | None) -> Iterator[None]:
+    """Put a generator into an earlier state for a block."""
+    if generator is None or state is None:
+        yield
+        return
+    now = generator.get_state()
+    generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(now)
+
+
+@attrs.frozen(eq=False)
+class Fill:
+    """Constants or random numbers over a range of elements, on top of an earlier ``Fill``.
+
+    Any part of it can be made without the rest. Elements that nothing has filled are zero.
+    """
+
+    dtype: torch.dtype
+    nbytes: int
+    earlier: "Fill | None" = None
+    fill: Callable[[Tensor], Any] | None = None
+    generator: torch.Generator | None = None
+    blocks: tuple[tuple[int, int, Tensor | None], ...] = ()  # start, stop, the generator's state
+    cost: int = 1
+
+    @staticmethod
+    def record(func: Any, args: tuple, kwargs: dict[str, Any], old: "Recipe") -> "Fill | None":
+        """Return the recipe after a fill, having advanced its generator; None if it is no Fill."""
+        target, rest = args[0], args[1:]
+        start, count = target.storage_offset(), target.numel()
+        earlier = old if target.nbytes < old.nbytes else None
+        can_stack = (
+            isinstance(earlier, Fill) and earlier.dtype == target.dtype and earlier.cost < 50
+        )
+        if not (count and target.is_contiguous() and (earlier is None or can_stack)):
+            return None
+        assert earlier is None or isinstance(earlier, Fill)
+        edges = [*range(start, start + max(1, count - BLOCK_ELEMENTS + 1), BLOCK_ELEMENTS)]
+        generator, blocks = _generator(func, kwargs), []
+
+        def fill(tensor: Tensor) -> None:
+            func(tensor, *rest, **kwargs)
+
+        for first, stop in itertools.pairwise([*edges, start + count]):
+            blocks.append((first, stop, generator and generator.get_state()))
+            fill(torch.empty(stop - first if generator else 1, dtype=target.dtype, device="cpu"))
+        cost = 1 + (earlier.cost if earlier else 0)
+        return Fill(target.dtype, old.nbytes, earlier, fill, generator, tuple(blocks), cost)
+
+    def write(self, out: Tensor, start: int) -> None:
+        """Fill a flat tensor with the elements from ``start`` on."""
+        if self.earlier is not None:
+            self.earlier.write(out, start)
+        if self.fill is None:
+            out.zero_()
+            return
+        for first, stop, state in self.blocks:
+            low, high = max(first, start), min(stop, start + len(out))
+            if low < high:
+                block = out.new_empty(stop - first)
+                with _drawing(self.generator, state):
+                    self.fill(block)
+                out[low - start : high - start] = block[low - first : high - first]
+
+
+@attrs.frozen(eq=False)
+class Argument:
+    """A tensor that an operation was given: a view of a recipe's storage, or of a copy."""
+
+    source: "Recipe | UntypedStorage"
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+    @staticmethod
+    def of(tensor: Tensor, source: "Recipe | UntypedStorage") -> "Argument":
+        geometry = tensor.storage_offset(), tensor.size(), tensor.stride()
+        return Argument(source, tensor.dtype, geometry)
+
+    def on(self, storage: UntypedStorage) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, *self.geometry)
+
+
+class Reread(NamedTuple):
+    """A tensor that an operation was given, and that a weight file has."""
+
+    read: Callable[[], Tensor]
+
+
+@attrs.frozen(eq=False)
+class Operation:
+    """One call of an operator. ``written`` holds the positions of the inputs that it changes."""
+
+    func: Any
+    inputs: list[Any]
+    spec: Any
+    written: list[int]
+    generator: torch.Generator | None
+    state: Tensor | None
+    cost: int  # the length of the longest chain of operations that ends here
+
+    @staticmethod
+    def before(
+        func: Any, inputs: list[Any], spec: Any, written: list[int], kwargs: dict[str, Any]
+    ) -> "Operation":
+        """Describe a call that is about to be made."""
+        cost = 1 + max((recipe.cost for recipe in _recipes(inputs)), default=0)
+        generator = _generator(func, kwargs)
+        state = generator and generator.get_state()
+        return Operation(func, inputs, spec, written, generator, state, cost)
+
+
+@attrs.frozen(eq=False)
+class Result:
+    """The storage at ``position`` among an operation's inputs and outputs, after it has run."""
+
+    operation: Operation
+    position: int
+    nbytes: int
+
+    @property
+    def cost(self) -> int:
+        return self.operation.cost
+
+
+Recipe: TypeAlias = Fill | Result
+
+
+def _recipes(inputs: list[Any]) -> list[Recipe]:
+    sources = (item.source for item in inputs if isinstance(item, Argument))
+    return list(dict.fromkeys(source for source in sources if isinstance(source, Recipe)))
+
+
+def is_streamed(recipe: Recipe, tensor: Tensor) -> TypeGuard[Fill]:
+    """Whether rows of this view of the recipe's storage can be made without the other rows."""
+    return isinstance(recipe, Fill) and recipe.dtype == tensor.dtype and tensor.is_contiguous()
+
+
+def make_rows(recipe: Fill, tensor: Tensor, rows: slice) -> Tensor:
+    """Return some rows of a view of the recipe's storage."""
+    values = tensor.new_empty(rows.stop - rows.start, *tensor.shape[1:])
+    recipe.write(values.view(-1), tensor.storage_offset() + rows.start * tensor.stride(0))
+    return values
+
+
+def write_rows(recipe: Fill, tensor: Tensor, rows: Tensor) -> None:
+    """Make the blocks of a tensor that hold these rows."""
+    width = max(1, tensor.stride(0))
+    each = max(1, BLOCK_ELEMENTS // width)
+    for first in (rows.clamp(0, len(tensor) - 1) // each * each).unique().tolist():
+        block = tensor.data[first : first + each]
+        recipe.write(block.view(-1), block.storage_offset())
+
+
+def run_into(recipe: Recipe, storage: UntypedStorage) -> None:
+    """Give a freed storage its memory and contents."""
+    if isinstance(recipe, Fill):
+        storage.resize_(recipe.nbytes)
+        recipe.write(torch.empty(0, dtype=recipe.dtype, device="cpu").set_(storage), 0)
+    else:
+        contents = run(recipe)
+        storage.resize_(recipe.nbytes)
+        storage.copy_(contents)
+
+
+@torch.no_grad()
+def run(recipe: Recipe) -> UntypedStorage:
+    """Return a new storage with the contents. A step that several need is made only once."""
+    uses = collections.Counter([recipe])
+    waiting = [recipe]
+    while waiting:
+        step = waiting.pop()
+        for needed in _recipes(step.operation.inputs) if isinstance(step, Result) else ():
+            uses[needed] += 1
+            waiting += [needed] * (uses[needed] == 1)
+    return _make(recipe, uses, {})
+
+
+def _make(recipe: Recipe, uses: Any, made: dict[Recipe, UntypedStorage]) -> UntypedStorage:
+    if recipe in made:
+        storage = made.pop(recipe)
+    elif isinstance(recipe, Fill):
+        run_into(recipe, storage := UntypedStorage(0, device="cpu"))
+    else:
+        operation = recipe.operation
+        # The deepest first, so that few finished inputs wait in memory.
+        order = sorted(_recipes(operation.inputs), key=lambda needed: -needed.cost)
+        storages: dict[Any, UntypedStorage] = {r: _make(r, uses, made) for r in order}
+        for source in {operation.inputs[position].source for position in operation.written}:
+            if source in made or source not in storages:  # others need it as it is
+                storages[source] = storages.get(source, source).clone()
+        leaves = [_value(item, storages) for item in operation.inputs]
+        args, kwargs = tree_unflatten(leaves, operation.spec)
+        with _drawing(operation.generator, operation.state), torch.autocast("cpu", enabled=False):
+            result = operation.func(*args, **kwargs)
+        storage = [*leaves, *tree_leaves(result)][recipe.position].untyped_storage()
+    uses[recipe] -= 1
+    if uses[recipe]:
+        made[recipe] = storage
+    return storage
+
+
+def _value(item: Any, storages: dict[Any, UntypedStorage]) -> Any:
+    if isinstance(item, Argument):
+        return item.on(storages.get(item.source, item.source))
+    return item.read() if isinstance(item, Reread) else item

@@ -1,0 +1,94 @@
+import concurrent.futures
+import datetime
+import socket
+import types
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from paramreg.errors import ConfigError
+from paramreg.training import ranks
+from paramreg.training.distributed import fsdp, joining
+
+SECONDS = datetime.timedelta(seconds=20)
+
+
+def test_each_attempt_has_a_name_of_its_own_whatever_earlier_ones_have_left():
+    store, names = dist.HashStore(), []
+    with pytest.raises(dist.DistStoreError, match="Rank 1 has not joined"):
+        joining.attempt_name(store, 0, 3, datetime.timedelta())
+    with concurrent.futures.ThreadPoolExecutor(3) as threads:
+        for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
+            names.append(
+                set(threads.map(lambda r: joining.attempt_name(store, r, 3, SECONDS), order))
+            )
+    assert [len(agreed) for agreed in names] == [1, 1, 1]
+    assert len(set.union(*names)) == 3
+
+
+def device_of(rank, name, visible, *, launched=True, current=0):
+    """The GPU of one of two ranks on a machine, of which ``visible[r]`` lists what rank r sees."""
+
+    def on_rank(rank, call, chosen=None):
+        variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "here"}
+        accelerator = {
+            "current_accelerator": lambda **_: torch.device("cuda"),
+            "device_count": lambda: len(visible[rank]),
+            "current_device_index": lambda: current,
+            "set_device_index": lambda index: None,
+        }
+        gpus = types.SimpleNamespace(
+            get_device_properties=lambda gpu: types.SimpleNamespace(uuid=visible[rank][gpu.index])
+        )
+        job = {"rank": lambda: rank, "world_size": lambda: 2, "_joined": lambda: True}
+        with (
+            mock.patch.dict("os.environ", {k: str(v) for k, v in variables.items() if launched}),
+            mock.patch.multiple(torch.accelerator, **accelerator),
+            mock.patch.multiple(ranks, **job, gather_objects=lambda own: chosen, _timeout=None),
+            mock.patch.object(torch, "get_device_module", return_value=gpus),
+            mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
+        ):
+            return call(ranks.choose_device(name.format(rank=rank)))
+
+    chosen = [(socket.gethostname(), visible[r][on_rank(r, lambda gpu: gpu.index)]) for r in (0, 1)]
+    return on_rank(rank, lambda gpu: ranks.join(gpu, 1), chosen).index
+
+
+@pytest.mark.parametrize(
+    ("name", "visible", "launched", "expected"),
+    [
+        ("cuda", ["abc", "abc"], True, [0, 1]),
+        ("cuda:{rank}", ["abc", "abc"], True, [0, 1]),
+        ("cuda:1", ["abc", "abc"], True, [1, 2]),
+        ("cuda", ["a", "b"], True, [0, 0]),
+        ("cuda", ["abc", "abc"], False, [0, 1]),  # as under mp.spawn
+    ],
+)
+def test_each_rank_gets_a_gpu_of_its_own(name, visible, launched, expected):
+    assert [device_of(rank, name, visible, launched=launched) for rank in (0, 1)] == expected
+
+
+def test_two_ranks_cannot_share_the_one_gpu():
+    with pytest.raises(ConfigError, match="rank 1 needs cuda:1, but it sees 1"):
+        device_of(1, "cuda", ["a", "a"])
+
+
+@pytest.mark.parametrize("failed", [False, True])
+def test_a_rank_that_has_failed_calls_no_nccl_collective_at_exit(failed):
+    with (
+        mock.patch.object(joining, "failed", failed),
+        mock.patch.object(dist, "is_initialized", return_value=True),
+        mock.patch.object(dist, "destroy_process_group") as destroy,
+        mock.patch.object(dist.distributed_c10d, "_abort_process_group") as abort,
+    ):
+        joining._leave(torch.device("cuda"))
+    assert (abort.called, destroy.called) == (failed, not failed)
+
+
+def test_the_group_size_must_divide_the_ranks():
+    with mock.patch.object(ranks, "world_size", return_value=6):
+        assert [fsdp.shards_per_group(size) for size in (None, 1, 3, 8)] == [6, 1, 3, 6]
+        with pytest.raises(ConfigError, match="4, which does not divide the 6 ranks"):
+            fsdp.shards_per_group(4)
