@@ -51,8 +51,8 @@ def words(keys: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
     return {
         "key0": keys[:, 0],
         "key1": keys[:, 1],
-        "any_active": np.sign(thresholds),
-        "last_active": thresholds - 1 - (1 << 31),
+        "none_active": np.where(thresholds, 0, 0x7FFFFFFF),  # raises every hash above the last
+        "last_active": np.maximum(thresholds - 1, 0) - (1 << 31),
     }
 
 

@@ -28,7 +28,6 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "word_max": lambda a, b: torch.where(a > b, a, b),
     "bits": lambda x: x.view(torch.int32),
     "from_bits": lambda x: x.view(torch.float32),
-    "to_real": lambda x: x.to(torch.float32),
     "to_word": lambda x: x.to(torch.int32),
 }
 
@@ -192,6 +191,8 @@ class _Evaluation:
             blocks = torch.cat([elements, repeats], -1).unflatten(-1, (-1, BLOCK))
             return blocks.amin(-1) if node.op == "block_min" else blocks.amax(-1)
         value = self._argument(first, node.per)
+        if node.op == "to_real":
+            return value.to(self._real)
         if node.op == "rounded":
             return value.to(node.label).to(self._real)
         if node.op == "where" and value.ndim == 0 and value.is_cpu:

@@ -26,19 +26,25 @@ EXTRA_DTYPES = {"extra16": torch.int16, "extra8": torch.int8}
 NEAREST = constant(0x8000)  # in place of noise
 
 _SIGN, _SIZE, _INFINITY = 0x80000000, 0x7FFFFFFF, 0x7F800000
+_TINY, _HUGE = 0x00800000, 0x7E800000  # the bits of 2**-126 and 2**126: the range of 8-bit codes
+_OCTAVE = 1 << 7  # in the bits of a bfloat16
 _SMALLEST_FLOAT16 = 2.0**-14  # that is normal
 
 
 class Noise:
-    """Random bits from a hash of the seed, the parameter's name, its step and the index."""
+    """Random bits from a hash of the seed, the parameter's name, its step and the index.
+
+    The hash is ``index * a + b``, with ``a`` and ``b`` drawn anew for each tensor and step. So an
+    element's bits are uniform and independent over the steps, which is all that rounding needs.
+    """
 
     def __init__(self) -> None:
-        mixed = (element_index() + tensor_word("noise0")) * 0x9E3779B1
-        mixed = (mixed ^ (mixed >> 15) ^ tensor_word("noise1")) * 0x85EBCA6B
-        self._hash = mixed ^ (mixed >> 13)
+        self._hash = element_index() * tensor_word("noise0") + tensor_word("noise1")
 
     def stream(self, number: int) -> Word:
         """The element's 16 bits for one use: 0 for its master, and from 1 for its state."""
+        if number < 3:  # windows whose top bytes, which matter most, do not overlap
+            return (self._hash >> (8, 16, 0)[number]) & 0xFFFF
         return (self._hash * (element_hash(number, 0x2545F491, 0x4F6CDD1D) | 1)) >> 16
 
     @staticmethod
@@ -46,7 +52,7 @@ class Noise:
         """The host's part of the hash, for tensors with these mask keys and step counts."""
         first, second = keys.T
         return {
-            "noise0": element_hash(steps, second, first),
+            "noise0": element_hash(steps, second, first) | 1,
             "noise1": element_hash(steps, first ^ 0x5BD1E995, second),
         }
 
@@ -56,7 +62,7 @@ def from_bfloat16(stored: Word) -> Expr:
 
 
 def to_bfloat16(value: Expr, noise: Word) -> Word:
-    return choose(value != value, 0x7FC0, (bits_of(value) + noise) >> 16)
+    return choose(value != value, -1, bits_of(value) + noise) >> 16  # a NaN could carry into zero
 
 
 def from_half(param: Word, extra: Word | None, dtype: torch.dtype, extra_bits: int) -> Expr:
@@ -94,54 +100,64 @@ def to_half(value: Expr, noise: Word, dtype: torch.dtype, extra_bits: int) -> tu
     param = (place + (1 << (spare - 1)) if extra_bits else place) >> spare
     if dtype == torch.float16:
         param = param.at_most(0x7C00) | ((bits_of(value) >> 16) & 0x8000)
-    return choose(value != value, 0x7FFF, param), place >> dropped
+    return choose(value != value, -1, param), place >> dropped
 
 
 class _Grid(NamedTuple):
-    """The sizes that a block's codes stand for, evenly spaced in their float32 bits.
+    """The sizes that a block's codes stand for: ``start + level * spacing`` as float32 bits.
 
-    Code 0 is zero, codes 1 to ``mask - 1`` are the grid, and ``mask`` is anything not finite. A
-    block that holds a negative value gives its codes' top bit to the sign.
+    Level 0 is zero, and level ``mask`` is anything not finite. A block that holds a negative value
+    gives its codes' top bit to the sign, and stores ``size + offset``, so that its levels run evenly
+    down to zero. Elsewhere level 1 is the smallest size, and only zero becomes zero: a second
+    moment that rounded to it would make the step explode.
     """
 
     signed: Expr
     mask: Word
-    low: Word
+    offset: Expr
+    start: Word
     spacing: Word
 
     @classmethod
     def of(cls, ends: Word) -> "_Grid":
-        """``ends`` holds two bfloat16: the largest size, and below it the smallest, with a sign."""
+        """``ends`` holds two bfloat16: the top of the grid, then its foot or minus its offset."""
         signed, low = (ends & 0x8000) > 0, (ends & 0x7FFF) << 16
-        span = ((ends & 0x7FFF0000) - low).to_real()
-        spacing = truncated(span * ops.where(signed, 1 / 125, 1 / 253)).at_least(1)
-        return cls(signed, choose(signed, 127, 255), low, spacing)
+        offset = ops.where(signed, low.as_float(), 0)
+        span = (bits_of((ends & 0x7FFF0000).as_float() + offset) - low).to_real()
+        # A little wide, so that rounding cannot carry the largest size past the last level.
+        spacing = truncated(span * ops.where(signed, 1 / 125.999, 1 / 252.999)) + 1
+        start = choose(signed, low, low - spacing)
+        return cls(signed, choose(signed, 127, 255), offset, start, spacing)
 
 
 def from_codes(codes: Word, ends: Word) -> Expr:
     """The value of an 8-bit code in a block with these ends."""
     grid = _Grid.of(ends)
     level = codes & grid.mask
-    size = level * grid.spacing + (grid.low - grid.spacing)
-    size = choose(level.equals(grid.mask), _INFINITY, choose(level > 0, size, 0))
-    return (size | ((codes ^ level) << 24)).as_float()
+    size = bits_of((level * grid.spacing + grid.start).as_float() - grid.offset)
+    size = choose(level.equals(grid.mask), _INFINITY, choose(level.equals(0), 0, size))
+    return (size | (codes & choose(grid.signed, _SIGN, 0))).as_float()
 
 
 def to_codes(value: Expr, noise: Word) -> tuple[Word, Word]:
-    """The 8-bit code of a value that is not denormal, and the ends of its block."""
-    size = bits_of(value) & _SIZE
-    is_finite, sign = size < _INFINITY, choose(value < 0, 128, 0)
-    high = ((choose(is_finite, size, 0).block_max() + 0xFFFF) >> 16).at_most(0x7F7F)
-    smallest = ((size - 1) & _SIZE).block_min() + 1  # zero wraps around, and so does not count
-    signed = sign.block_max() > 0
-    low = (smallest >> 16).at_most(high).at_least(high - choose(signed, 16 << 7, 40 << 7))
+    """The 8-bit code of a value, and the ends of its block. Denormal numbers become zero."""
+    size, is_negative = bits_of(abs(value)), value < 0
+    # Each sum wraps around for the sizes that must not count: the huge, and the denormal.
+    largest = (size + (_SIGN - _HUGE)).block_max() - (_SIGN - _HUGE)
+    smallest = (size + (_SIGN - _TINY)).block_min() - (_SIGN - _TINY)
+    signed = choose(is_negative, -1, 0).block_min() < 0
+    high = choose((largest < _TINY) | (largest > _HUGE), 0, (largest + 0xFFFF) >> 16)
+    # A second moment changes slowly, and each move of its grid would add an error to all of it.
+    high = choose(signed, high, (high + _OCTAVE // 2 - 1) & -(_OCTAVE // 2))
+    low = choose(signed, (smallest >> 16) + 3 * _OCTAVE, (smallest >> 16) & -(_OCTAVE // 2))
+    low = choose(smallest < _TINY, high, low).at_most(high)
+    low = low.at_least(high - choose(signed, 24 * _OCTAVE, 48 * _OCTAVE))
     ends = (high << 16) | low | choose(signed, 0x8000, 0)
 
-    grid = _Grid.of(ends)
-    on_grid = (size - grid.low).to_real() * (1 / grid.spacing.to_real()) + 1
-    # A second moment must never become zero, or the step explodes. A first moment must be able to.
-    share, least = size.as_float() * (1 / grid.low.as_float()), ops.where(signed, 0, 1)
-    level = ops.where(size < grid.low, ops.where(share > least, share, least), on_grid)
-    top = (grid.mask - 1).to_real()
-    code = truncated(ops.where(level < top, level, top) + noise.to_real() * 2.0**-16)
-    return choose(is_finite, choose(size > 0, code, 0), grid.mask) | sign, ends
+    grid, unit = _Grid.of(ends), 1 << 16  # levels have 16 bits of fraction, to meet the noise
+    above = (bits_of(size.as_float() + grid.offset) - grid.start).to_real()
+    level = above * (unit / grid.spacing.to_real())
+    least, most = ops.where(signed, 0, unit), (grid.mask << 16).to_real()
+    level = ops.where(level > least, level, least)
+    code = (truncated(ops.where(level < most, level, most)) + noise) >> 16
+    return choose(size < _TINY, 0, code) | choose(is_negative, 128, 0), ends

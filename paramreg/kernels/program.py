@@ -83,12 +83,12 @@ class Storage:
         return self.buffers[field.key].load()
 
     def write_state(self, field: StateField, value: Expr, noise: Word) -> dict[Buffer, Expr]:
-        # Moments that decay into denormal numbers would slow every later step down.
-        value = ops.where(abs(value) < torch.finfo(self.real).tiny, 0, value)
         buffer = self.buffers[field.key]
         if field.bits == 8:
             codes, ends = formats.to_codes(value, noise)
             return {buffer: codes.node, self.buffers[field.key + ENDS_SUFFIX]: ends.node}
+        # Moments that decay into denormal numbers would slow every later step down.
+        value = ops.where(abs(value) < torch.finfo(self.real).tiny, 0, value)
         return {buffer: formats.to_bfloat16(value, noise).node if field.bits == 16 else value}
 
 
@@ -175,7 +175,7 @@ class Program:
 def _inside_capacity_mask() -> Expr:
     """Whether the element's hash is below the threshold; ``capacity.words`` has the host's part."""
     hashed = capacity.element_hash(element_index(), tensor_word("key0"), tensor_word("key1"))
-    return (tensor_word("any_active") > 0) & ~((hashed ^ 0x80000000) > tensor_word("last_active"))
+    return ~(((hashed ^ 0x80000000) | tensor_word("none_active")) > tensor_word("last_active"))
 
 
 def _has_own_barrier(rule: Rule, state: dict[StateField, Expr]) -> bool:

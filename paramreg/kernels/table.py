@@ -20,7 +20,7 @@ FUSED_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 # The fields of a tensor's row, all int64. The addresses of its buffers follow them.
 FIELDS = (
     *("matrices", "height", "width", "first_index", "full_size"),  # as in Operands
-    *("scalar_row", "key0", "key1", "any_active", "last_active", "noise0", "noise1"),  # StepInputs
+    *("scalar_row", "key0", "key1", "none_active", "last_active", "noise0", "noise1"),  # StepInputs
     *("entries", "order", "sources", "weights"),  # a sparse gradient; GRAD points at its values
 )
 

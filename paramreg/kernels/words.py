@@ -54,7 +54,7 @@ class Word:
         return Expr("from_bits", self.node)
 
     def to_real(self) -> Expr:
-        """The nearest float32."""
+        """The nearest real."""
         return Expr("to_real", self.node)
 
 

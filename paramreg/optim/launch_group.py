@@ -82,7 +82,7 @@ class LaunchGroup:
         self.backend = backend_for(backend, key.device) if key.fusable else EAGER
         self._waiting_rows = [entry.info.row_gradients for entry in self.entries]
         self._is_usual = not (key.wrapped or any(entry.info.sparse for entry in self.entries))
-        self._seed = seed
+        self._seed, self._widths = seed, np.array([each.view[2] for each in self.operands])
 
         # One array, so that counting a step is one addition; the state holds views of it.
         self.steps = np.array([int(entry.state["step"]) for entry in self.entries], np.int64)
@@ -127,7 +127,7 @@ class LaunchGroup:
         scalars = [self.program.scalars(self.rules[index], steps + 1) for steps, index in pairs]
 
         words = Noise.words(self.mask_keys, self.steps) if "index" in self.program.uses else {}
-        self.thresholds = None
+        words["width"], self.thresholds = self._widths, None
         if self.key.has_mask:
             ratios = np.array([rule.capacity_ratio for rule in self.rules])[self.rule_index]
             floors = np.array([rule.min_capacity for rule in self.rules])[self.rule_index]

@@ -1,6 +1,6 @@
 """The registry: a module's records, or a selection of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -108,7 +108,7 @@ class Registry:
         dtype: torch.dtype,
         grad_dtype: torch.dtype = torch.float32,
         *,
-        master: str = "float32",
+        master: str | Mapping[ParamInfo, str] = "float32",
         **selector: Any,
     ) -> None:
         """Turn floating-point parameters to half in place, keeping each original as its master.

@@ -28,6 +28,7 @@ __all__ = [
     "norm",
     "on_matrices",
     "row_mean",
+    "row_sum",
     "rsqrt",
     "rule_sum",
     "sign",
@@ -149,6 +150,11 @@ def rule_sum(x: Operand) -> Expr:
 def row_mean(x: Operand) -> Expr:
     """The mean of ``x`` over the element's row in ``Rule.matrix_view``."""
     return Expr("row_mean", as_number(x), per=Per.ROW)
+
+
+def row_sum(x: Operand) -> Expr:
+    """The sum of ``x`` over the element's row in ``Rule.matrix_view``."""
+    return row_mean(x) * Expr("to_real", Expr("word", label="width", per=Per.TENSOR))
 
 
 def column_mean(x: Operand) -> Expr:

@@ -14,6 +14,7 @@ Value: TypeAlias = Any  # of llvmlite
 WORD, LONG, FLOAT, DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 BYTES = ir.IntType(8).as_pointer()
 
+LIBRARY_CALLS = ("log1p", "tanh", "atan2")  # a loop with one of these does not vectorise
 _INSTRUCTIONS = {
     **{op: f"f{op}" for op in ("add", "sub", "mul", "div", "neg")},
     **{f"word_{op}": op for op in ("add", "sub", "mul", "xor", "shl")},
@@ -53,21 +54,32 @@ class Emitter(ir.IRBuilder):
         return pointer
 
     @contextlib.contextmanager
-    def while_(self, condition: Any) -> Iterator[None]:
-        """Repeat the block while the value that ``condition()`` emits holds."""
+    def while_(self, condition: Any, lanes: int = 0) -> Iterator[None]:
+        """Repeat the block while the value that ``condition()`` emits holds.
+
+        With ``lanes``, ask for vectors of that many iterations.
+        """
         test, body, end = (self.append_basic_block() for _ in range(3))
         self.branch(test)
         self.position_at_end(test)
         self.cbranch(condition(), body, end)
         self.position_at_end(body)
         yield
-        self.branch(test)
+        repeat = self.branch(test)
+        if lanes:
+            wishes = [
+                ["llvm.loop.vectorize.width", WORD(lanes)],
+                ["llvm.loop.interleave.count", WORD(1)],
+            ]
+            loop = self.module.add_metadata([body.name + self.function.name, *wishes])
+            loop.operands = (loop, *loop.operands[1:])  # a loop's metadata begins with itself
+            repeat.set_metadata("llvm.loop", loop)
         self.position_at_end(end)
 
     @contextlib.contextmanager
-    def for_(self, start: Value, stop: Value, step: int = 1) -> Iterator[Value]:
+    def for_(self, start: Value, stop: Value, step: int = 1, lanes: int = 0) -> Iterator[Value]:
         counter = self.variable(start)
-        with self.while_(lambda: self.less(self.load(counter), stop)):
+        with self.while_(lambda: self.less(self.load(counter), stop), lanes):
             yield (current := self.load(counter))
             self.store(self.add(current, LONG(step), flags=["nsw"]), counter)
 
@@ -118,6 +130,11 @@ class Emitter(ir.IRBuilder):
         sign = self.ashr(bits, bits.type(bits.type.width - 1))
         return self.xor(bits, self.lshr(sign, bits.type(1)))
 
+    def disguised(self, real: Value, zero: Value) -> Value:
+        """The same bits, by way of a ``zero`` that LLVM does not know to be one."""
+        bits = self.bitcast(real, WORD if real.type == FLOAT else LONG)
+        return self.bitcast(self.xor(bits, self.converted(zero, bits.type)), real.type)
+
     def operation(self, node: Expr, real: ir.Type, *arguments: Value) -> Value:
         """The value of an element-wise operation."""
         op, first = node.op, arguments[0]
@@ -130,9 +147,9 @@ class Emitter(ir.IRBuilder):
             )
         if op in _INTRINSICS:
             return self.call_named(f"llvm.{_INTRINSICS[op]}.{real.intrinsic_name}", real, first)
+        if op in LIBRARY_CALLS:
+            return self.call_named(op + "f" * (real == FLOAT), real, *arguments)
         match op:
-            case "log1p" | "tanh" | "atan2":
-                return self.call_named(op + "f" * (real == FLOAT), real, *arguments)
             case "word_min" | "word_max":
                 return (self.least if op == "word_min" else self.greatest)(*arguments)
             case "bits":

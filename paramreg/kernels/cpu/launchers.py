@@ -119,7 +119,9 @@ class CpuLauncher(TableLauncher):
         arrays = (tasks, self.table, inputs.scalars, totals, partials)
         widths = [array.shape[1] for array in arrays[1:4]]
         factor = np.float64(float(inputs.factor)).view(np.int64)
-        arguments = np.array([*(array.ctypes.data for array in arrays), *widths, factor], np.int64)
+        arguments = np.array(
+            [*(array.ctypes.data for array in arrays), *widths, factor, 0], np.int64
+        )
         address = _address(self._write, kernel, self.grad_dtype, width)
         return Calls(address, arguments, len(tasks), self._elements(), arrays)
 

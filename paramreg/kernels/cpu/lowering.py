@@ -11,7 +11,15 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from llvmlite import ir
 
-from paramreg.kernels.cpu.emitter import DOUBLE, LONG, WORD, Emitter, Value, llvm_type
+from paramreg.kernels.cpu.emitter import (
+    DOUBLE,
+    LIBRARY_CALLS,
+    LONG,
+    WORD,
+    Emitter,
+    Value,
+    llvm_type,
+)
 from paramreg.kernels.cpu.halves import without_halves
 from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS, Buffer, Kernel, Total
 from paramreg.kernels.table import field
@@ -19,13 +27,18 @@ from paramreg.rules.expression import Expr, Per, in_order
 
 ARGUMENTS = (
     *("tasks", "table", "scalars", "totals", "partials"),  # addresses
-    *("table_width", "scalars_width", "totals_width", "factor"),  # the last is a float64's bits
+    *("table_width", "scalars_width", "totals_width"),
+    *("factor", "zero"),  # a float64's bits, and 0
 )
 # Tasks cannot add into one column's sum, so a tall matrix has a sum for each band of rows.
 ROWS_PER_BAND = 256
 
-CACHE_LINE, _PAGE = 64, 4096
+CACHE_LINE = 64
+_STRETCH = 32  # elements between prefetches; longer bursts stall AMD's processors
+_BYTES_AHEAD = 2304  # no multiple of a page, whose lines would compete for a set of the cache
 ZERO = LONG(0)
+
+ElementLoop = contextlib.AbstractContextManager[tuple[Value, Value]]
 
 
 def dense_source(kernel: Kernel, grad_dtype: torch.dtype, width: int) -> str:
@@ -45,6 +58,10 @@ class Lowering:
         self.known: dict[Expr, Value] = {}  # all but the values of single elements
         self.row: dict[Buffer, Value] = {}  # each buffer's pointer to the row's first value
         self.first_index: Value = ZERO
+        self.is_narrow = any(buffer.holds_words for buffer in self.buffers)
+        # LLVM fills one register with reals; two make one of narrow values with fewer shuffles.
+        has_calls = any(node.op in LIBRARY_CALLS for node in kernel.nodes)
+        self.lanes = 16 if self.is_narrow and not has_calls else 0
 
     def visit_rows(self, start: Value, stop: Value) -> None:
         raise NotImplementedError
@@ -139,8 +156,8 @@ class Lowering:
         emit, total = self.emit, self.emit.variable(self.real(0))
         with self._blocks(in_order([term], ["row_mean"]), length, False) as (start, count):
             self._learn(n for n in in_order([term], ["row_mean"]) if n.per == Per.BLOCK)
-            with emit.for_(ZERO, count) as i:
-                emit.accumulate(total, self._elements([term], emit.add(start, i))[term])
+            with self._each_element(start, count) as (_, at):
+                emit.accumulate(total, self._elements([term], at)[term])
         return emit.fdiv(emit.load(total), emit.sitofp(length, self.real))
 
     @contextlib.contextmanager
@@ -155,22 +172,37 @@ class Lowering:
             self.block = self.emit.sdiv(start, LONG(BLOCK))
             yield start, self.emit.least(self.emit.sub(length, start), LONG(BLOCK))
 
-    def before_block(self, start: Value) -> None:
-        """A chance to prefetch."""
+    @contextlib.contextmanager
+    def _each_element(
+        self, start: Value, count: Value, first: Value = ZERO, lanes: int = 0
+    ) -> Iterator[tuple[Value, Value]]:
+        """Loop over a block, giving each element's place in it and in the row.
+
+        The index has a 32-bit counter of its own, or LLVM would build its vectors lane by lane.
+        """
+        emit = self.emit
+        index = emit.variable(emit.trunc(emit.add(self.first_index, emit.add(start, first)), WORD))
+        with emit.for_(first, count, lanes=lanes) as i:
+            self.index = emit.load(index)
+            yield i, emit.add(start, i)
+            emit.store(emit.add(self.index, WORD(1)), index)
+
+    def fetching_ahead(self, start: Value, count: Value) -> ElementLoop:
+        """The loop over a block that first touches its memory."""
+        return self._each_element(start, count)
 
     def _update_block(self, start: Value, count: Value) -> None:
-        """One loop does all that it can. Codes and sums follow from values that it has set aside.
+        """One loop does the arithmetic. Narrowing and sums follow, from what it has set aside.
 
-        Sums are in float64, which would halve the width of that loop's vectors.
+        Codes must wait for their block's ends, and float64 sums would halve that loop's vectors.
         """
         emit, kernel = self.emit, self.kernel
-        self.before_block(start)
         late: set[Expr] = set()
         for node in kernel.nodes:
             if node.op in BLOCK_REDUCTIONS or late.intersection(node.args):
                 late.add(node)
         stores = {b: value for b, value in kernel.stores.items() if b.per == Per.ELEMENT}
-        late_stores = {buffer: value for buffer, value in stores.items() if value in late}
+        late_stores = {buffer: value for buffer, value in stores.items() if buffer.holds_words}
         terms = [*kernel.totals.values(), *kernel.column_sums.values()]
         extremes = {
             node: emit.variable(WORD(2**31 - 1 if node.op == "block_min" else -(2**31)))
@@ -179,29 +211,27 @@ class Lowering:
         }
 
         self._learn(node for node in kernel.nodes if node.per == Per.BLOCK and node not in late)
-        with emit.for_(ZERO, count) as i:
-            at = emit.add(start, i)
+        with self.fetching_ahead(start, count) as (i, at):
             early = [node for node in in_order(kernel.results, ["row_mean"]) if node not in late]
             values = self._elements(early, at)
             aside = self._set_aside([*late_stores.values(), *terms], late, values, i)
             for node, variable in extremes.items():
                 combine = emit.least if node.op == "block_min" else emit.greatest
                 emit.store(combine(emit.load(variable), values[node.args[0]]), variable)
-            self._store({b: v for b, v in stores.items() if v not in late}, values, at)
+            self._store({b: v for b, v in stores.items() if b not in late_stores}, values, at)
 
         self.known |= {node: emit.load(variable) for node, variable in extremes.items()}
         self._learn(
             n for n in kernel.nodes if n in late and n.per == Per.BLOCK and n not in extremes
         )
         self._store({b: v for b, v in kernel.stores.items() if b.per == Per.BLOCK}, self.known)
-        for buffer, value in late_stores.items():
-            with self._again(value, aside, start, count) as (found, at):
-                self._store({buffer: value}, found, at)
+        with self._again(late_stores.values(), aside, start, count, self.lanes) as (found, at):
+            self._store(late_stores, found, at)
         for total, term in kernel.totals.items():
-            with self._again(term, aside, start, count) as (found, _):
+            with self._again([term], aside, start, count) as (found, _):
                 self._add_to(total, emit.converted(found[term], DOUBLE))
         for buffer, term in kernel.column_sums.items():
-            with self._again(term, aside, start, count) as (found, at):
+            with self._again([term], aside, start, count) as (found, at):
                 place = emit.at(self.row[buffer], at)
                 emit.store(emit.fadd(emit.load(place), emit.converted(found[term], DOUBLE)), place)
 
@@ -216,9 +246,8 @@ class Lowering:
                 return
             if node.op == "load" and node.label not in self.kernel.stores:
                 return
-            is_noise = any(part.op == "index" for part in in_order([node], ["bits"]))
             kind = None if node in late else values[node].type
-            if kind == self.real or (kind == WORD and (is_noise or not node.args)):
+            if kind == self.real or node.op == "load":
                 aside[node] = self.emit.room(kind, BLOCK)
                 self.emit.store(values[node], self.emit.at(aside[node], i))
             else:
@@ -231,13 +260,17 @@ class Lowering:
 
     @contextlib.contextmanager
     def _again(
-        self, result: Expr, aside: dict[Expr, Value], start: Value, count: Value
+        self,
+        results: Iterable[Expr],
+        aside: dict[Expr, Value],
+        start: Value,
+        count: Value,
+        lanes: int = 0,
     ) -> Iterator[tuple[dict[Expr, Value], Value]]:
         """Another loop over the block, giving ``result`` and the element's place in the row."""
-        with self.emit.for_(ZERO, count) as i:
-            at = self.emit.add(start, i)
+        with self._each_element(start, count, lanes=lanes) as (i, at):
             kept = {node: self.emit.item(pointer, i) for node, pointer in aside.items()}
-            yield self._elements([result], at, kept), at
+            yield self._elements(results, at, kept), at
 
     def _add_to(self, total: Total, term: Value) -> None:
         emit, variable = self.emit, self.running[total]
@@ -281,6 +314,11 @@ class Lowering:
             visit(result)
         return values
 
+    def _may_keep_stored(self, choice: Expr) -> bool:
+        """Whether this choice is stored in a buffer of reals from which one option was loaded."""
+        loaded = (x.label for x in choice.args[1:] if x.op == "load" and not x.label.holds_words)
+        return any(self.kernel.stores.get(buffer) is choice for buffer in loaded)
+
     def _value(self, node: Expr, values: dict[Expr, Value], at: Value) -> Value:
         emit, label = self.emit, node.label
         match node.op:
@@ -288,7 +326,7 @@ class Lowering:
                 value = emit.load(self._place(label, at))
                 return emit.converted(value, WORD if label.holds_words else self.real)
             case "index":
-                return emit.add(emit.trunc(self.first_index, WORD), emit.trunc(at, WORD))
+                return self.index
             case "word":
                 return emit.trunc(self.field(label), WORD)
             case "word_constant":
@@ -305,6 +343,12 @@ class Lowering:
                     value = emit.call_named("llvm.sqrt.f64", DOUBLE, value)
                 elif label.op == "mean":
                     value = emit.fdiv(value, emit.sitofp(self.field("full_size"), DOUBLE))
+            case "where" if self._may_keep_stored(node):
+                # Or LLVM would use a masked store, which AMD's processors are slow at.
+                condition, *options = (values[argument] for argument in node.args)
+                return emit.select(
+                    condition, *(emit.disguised(x, self.given["zero"]) for x in options)
+                )
             case _:
                 return emit.operation(node, self.real, *(values[x] for x in node.args))
         return emit.converted(value, self.real)
@@ -320,9 +364,15 @@ class _Dense(Lowering):
             self.point_at(row, self.emit.mul(row, self.width))
             self.update_row(self.width, in_blocks=True)
 
-    def before_block(self, start: Value) -> None:
-        """The processor's own prefetching stops at the end of each page, so ask for the next."""
-        for buffer in (buffer for buffer in self.buffers if buffer.per == Per.ELEMENT):
-            address = self.emit.ptrtoint(self.emit.at(self.row[buffer], start), LONG)
-            for line in range(0, BLOCK * buffer.item_bytes, CACHE_LINE):
-                self.emit.prefetch(self.emit.add(address, LONG(_PAGE + line)))
+    @contextlib.contextmanager
+    def fetching_ahead(self, start: Value, count: Value) -> Iterator[tuple[Value, Value]]:
+        """The processor's own prefetching stops at the end of each page, so help it."""
+        emit, stretch = self.emit, BLOCK if self.is_narrow else _STRETCH
+        with emit.for_(ZERO, count, stretch) as first:
+            for buffer in (buffer for buffer in self.buffers if buffer.per == Per.ELEMENT):
+                address = emit.ptrtoint(emit.at(self.row[buffer], emit.add(start, first)), LONG)
+                for line in range(0, stretch * buffer.item_bytes, CACHE_LINE):
+                    emit.prefetch(emit.add(address, LONG(_BYTES_AHEAD + line)))
+            stop = emit.least(emit.add(first, LONG(stretch)), count)
+            with self._each_element(start, stop, first, self.lanes) as places:
+                yield places

@@ -52,7 +52,7 @@ class _TouchedRows(Lowering):
                 self._add_entry(place, summed)
             self.point_at(row, emit.mul(row, self.width))
             self.row |= {buffer: summed for buffer in self.buffers if buffer.place == GRAD.place}
-            self.update_row(self.width, in_blocks=bool(self.kernel.totals))
+            self.update_row(self.width, in_blocks=bool(self.kernel.totals) or self.is_narrow)
         if not self.fixed_width:
             emit.call_named("free", ir.VoidType(), emit.bitcast(summed, BYTES))
 
