@@ -107,9 +107,9 @@ class _Grid(NamedTuple):
     """The sizes that a block's codes stand for: ``start + level * spacing`` as float32 bits.
 
     Level 0 is zero, and level ``mask`` is anything not finite. A block that holds a negative value
-    gives its codes' top bit to the sign, and stores ``size + offset``, so that its levels run evenly
-    down to zero. Elsewhere level 1 is the smallest size, and only zero becomes zero: a second
-    moment that rounded to it would make the step explode.
+    gives its codes' top bit to the sign, and stores ``size + offset``, so that its levels run
+    evenly down to zero. Elsewhere level 1 is the smallest size, and only zero becomes zero: a
+    second moment that rounded to it would make the step explode.
     """
 
     signed: Expr

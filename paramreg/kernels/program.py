@@ -4,7 +4,6 @@ Tracing surrounds the rule's arithmetic with whatever is switched on, and nothin
 and encoding narrow formats, the check for a stale master, and the capacity mask.
 """
 
-import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -161,12 +160,16 @@ class Program:
         """The host's numbers for a rule that holds no schedules, at a parameter's ``step``."""
         return scalar_values(rule, step, self._scalar_names)
 
-    @functools.cached_property
-    def average(self) -> Kernel | None:
-        """A kernel that writes the averaged weights over the weights, if there are any."""
-        if self._average is None:
-            return None
-        return Kernel(self.storage.real, self.storage.write_value(self._average, formats.NEAREST))
+    @property
+    def has_average(self) -> bool:
+        return self._average is not None
+
+    def average(self, masked: bool) -> Kernel:
+        """A kernel that writes the averaged weights over the weights that train."""
+        assert self._average is not None
+        value = self._average
+        value = ops.where(self._active, value, self.storage.read_value()) if masked else value
+        return Kernel(self.storage.real, self.storage.write_value(value, formats.NEAREST))
 
     def average_scalars(self, rule: Rule, step: int) -> list[float]:
         return scalar_values(rule, step, self._average_names)

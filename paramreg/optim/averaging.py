@@ -7,26 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramreg.kernels import capacity
 from paramreg.kernels.eager import Memory, evaluate
 from paramreg.kernels.launcher import StepInputs
+from paramreg.optim.checks import has_mask
 from paramreg.optim.entries import Entries, Entry
 from paramreg.optim.launch_group import applied
 
 
 def averaging_entries(entries: Entries) -> list[Entry]:
     """The entries that keep an average. Before a parameter's first update it is its own."""
-    return [e for e in entries if e.method and e.method.program.average and e.state["step"]]
+    return [e for e in entries if e.method and e.method.program.has_average and e.state["step"]]
 
 
 @contextlib.contextmanager
-def averages_shown(entries: Entries, updates: int) -> Iterator[None]:
+def averages_shown(entries: Entries, updates: int, seed: int = 0) -> Iterator[None]:
     """Write the averages over the weights, and afterwards restore every bit of those."""
     trained: list[tuple[Entry, list[Tensor]]] = []
     try:
         with torch.inference_mode(False), torch.no_grad():
             for entry in averaging_entries(entries):
                 trained.append((entry, [tensor.clone() for tensor in entry.info.value.tensors()]))
-                _show_average(entry, updates)
+                _show_average(entry, updates, seed)
         yield
     finally:
         entries.registry.refresh()  # which has FSDP2 drop the averages that it has gathered
@@ -36,10 +38,16 @@ def averages_shown(entries: Entries, updates: int) -> Iterator[None]:
                     tensor.copy_(original)
 
 
-def _show_average(entry: Entry, updates: int) -> None:
+def _show_average(entry: Entry, updates: int, seed: int) -> None:
     assert entry.method is not None
-    rule, _, program = entry.method
-    assert program.average is not None
-    scalars = program.average_scalars(applied(rule, max(updates - 1, 0)), int(entry.state["step"]))
-    inputs = StepInputs(np.array([scalars]), np.zeros(1, np.int64), {}, torch.zeros(1, 0))
-    evaluate(program.average, Memory(program.average, entry.operands(), {}), inputs, 0)
+    rule, program = applied(entry.method.rule, max(updates - 1, 0)), entry.method.program
+    operands, scalars = entry.operands(), program.average_scalars(rule, int(entry.state["step"]))
+    words = {"width": np.array(operands.view[2:])}
+    if has_mask(rule):
+        keys = [capacity.mask_key(seed, entry.info.name)]
+        find = capacity.Thresholds([operands.full_size], keys)
+        thresholds = find(np.array([rule.capacity_ratio]), np.array([rule.min_capacity]))
+        words |= capacity.words(np.array(keys), thresholds)
+    inputs = StepInputs(np.array([scalars]), np.zeros(1, np.int64), words, torch.zeros(1, 0))
+    kernel = program.average(masked=has_mask(rule))
+    evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)
