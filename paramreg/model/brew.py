@@ -6,17 +6,18 @@ Products are computed in the weight's dtype, and norms return the dtype that the
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import TypedDict, Unpack
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypedDict, Unpack
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from paramreg.errors import ConfigError, suggest
+from paramreg.errors import ConfigError
 from paramreg.model.helper import ModelHelper
+from paramreg.model.padding import padding_row, without_padding, zeroing
 from paramreg.model.sparse_lookup import lookup_bags, lookup_rows
-from paramreg.registry import ParamInfo
+from paramreg.registry import ParamInfo, caffe2
 from paramreg.registry.init import Constant, Initializer, Normal, Uniform
 from paramreg.rules import Rule
 
@@ -48,6 +49,18 @@ class Options(TypedDict, total=False):
 _OPTIONS = tuple(Options.__annotations__)
 
 
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(f"brew has no {name!r}. {caffe2.layer_advice(name, __all__)}")
+
+
+def _check_options(layer: Callable[..., Any], name: str, options: Options) -> None:
+    for option in options:
+        if option not in _OPTIONS:
+            keywords = [*(layer.__kwdefaults__ or ()), *_OPTIONS]
+            advice = caffe2.keyword_advice(option, keywords)
+            raise ConfigError(f"The layer {name!r} takes no {option!r}. {advice}")
+
+
 def _param(
     model: ModelHelper,
     layer: str,
@@ -57,11 +70,6 @@ def _param(
     options: Options,
     default: Initializer | None = None,
 ) -> Tensor:
-    for option in options:
-        if option not in _OPTIONS:
-            raise ConfigError(
-                f"The layer {layer!r} takes no {option!r}. {suggest(option, _OPTIONS)}"
-            )
     chosen = options.get("bias_init") if "bias" in roles else options.get("weight_init")
     tags, optimizer, dtype = options.get("tags", ()), options.get("optimizer"), options.get("dtype")
     return model._param(layer, leaf, shape, chosen or default, roles, tags, optimizer, dtype)
@@ -90,6 +98,7 @@ def fc(
     **options: Unpack[Options],
 ) -> Tensor:
     """A linear map of the last dimension: ``weight`` as in ``nn.Linear``, and a zero ``bias``."""
+    _check_options(fc, name, options)
     weight = _param(model, name, "weight", (dim_out, x.shape[-1]), ("weight",), options)
     shift = _param(model, name, "bias", (dim_out,), ("bias",), options) if bias else None
     return _linear(x, weight, shift)
@@ -110,6 +119,7 @@ def conv(
     **options: Unpack[Options],
 ) -> Tensor:
     """Convolve ``[batch, channels, ...]`` over its one, two or three further dimensions."""
+    _check_options(conv, name, options)
     rank = x.ndim - 2
     sizes = (kernel,) * rank if isinstance(kernel, int) else tuple(kernel)
     if not 1 <= rank <= 3 or len(sizes) != rank or x.shape[1] % groups or channels_out % groups:
@@ -119,7 +129,8 @@ def conv(
             f"{tuple(x.shape)}, kernel {kernel} and {channels_out} output channels."
         )
     shape = (channels_out, x.shape[1] // groups, *sizes)
-    weight = _param(model, name, "weight", shape, ("weight",), options)
+    roles = ("weight", "kernel") if rank == 1 else ("weight",)
+    weight = _param(model, name, "weight", shape, roles, options)
     shift = None
     if bias:
         shift = _like(_param(model, name, "bias", (channels_out,), ("bias",), options), weight)
@@ -136,6 +147,15 @@ def _sparse_record(model: ModelHelper, table: Tensor) -> ParamInfo | None:
     return info
 
 
+def _table(
+    model: ModelHelper, name: str, shape: tuple[int, int], padding: int | None, options: Options
+) -> Tensor:
+    if padding is not None and not torch.compiler.is_compiling():
+        initializer = options.get("weight_init") or _STANDARD_NORMAL
+        options["weight_init"] = zeroing(padding, name, initializer)
+    return _param(model, name, "weight", shape, ("embedding",), options, _STANDARD_NORMAL)
+
+
 def embedding(
     model: ModelHelper,
     indices: Tensor,
@@ -144,12 +164,26 @@ def embedding(
     dim: int,
     *,
     sparse: bool = False,
+    padding_idx: int | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
-    """Look up rows of ``weight``. With ``sparse``, a step touches only the rows that were used."""
-    table = _param(model, name, "weight", (rows, dim), ("embedding",), options, _STANDARD_NORMAL)
+    """Look up rows of ``weight``. With ``sparse``, a step touches only the rows that were used.
+
+    The row ``padding_idx`` starts as zeros and gets no gradient.
+    """
+    _check_options(embedding, name, options)
+    padding = padding_row(name, padding_idx, rows)
+    table = _table(model, name, (rows, dim), padding, options)
     info = _sparse_record(model, table) if sparse else None
-    return F.embedding(indices, table) if info is None else lookup_rows(info, indices)
+    if info is None:
+        return F.embedding(indices, table, padding)
+    if padding is None or indices.is_meta:
+        return lookup_rows(info, indices)
+    with torch.no_grad():
+        filler = lookup_rows(info, indices.new_full((1,), padding))[0]
+    is_real = indices != padding
+    padded = filler.expand(*indices.shape, dim)
+    return padded.masked_scatter(is_real[..., None], lookup_rows(info, indices[is_real]))
 
 
 def embedding_bag(
@@ -163,16 +197,23 @@ def embedding_bag(
     mode: str = "sum",
     per_sample_weights: Tensor | None = None,
     sparse: bool = True,
+    padding_idx: int | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """The ``"sum"`` or ``"mean"`` of the rows of ``weight`` in each bag; an empty bag gives zeros.
 
     ``offsets`` holds where each bag starts, or is None for two-dimensional ``indices``. A weighted
-    mean is the weighted sum divided by the size of the bag.
+    mean is the weighted sum divided by the size of the bag. ``padding_idx`` is left out of bags.
     """
+    _check_options(embedding_bag, name, options)
     if mode not in ("sum", "mean"):
         raise ConfigError(f"embedding_bag {name!r}: mode must be 'sum' or 'mean', got {mode!r}.")
-    table = _param(model, name, "weight", (rows, dim), ("embedding",), options, _STANDARD_NORMAL)
+    padding = padding_row(name, padding_idx, rows)
+    table = _table(model, name, (rows, dim), padding, options)
+    if padding is not None and not indices.is_meta:
+        indices, offsets, per_sample_weights = without_padding(
+            name, padding, indices, offsets, per_sample_weights
+        )
     info = _sparse_record(model, table) if sparse else None
     if info is not None:
         return lookup_bags(info, indices, offsets, mode, per_sample_weights)
@@ -209,6 +250,7 @@ def layer_norm(
     **options: Unpack[Options],
 ) -> Tensor:
     """Normalise the last dimension, then scale by ``weight`` and shift by ``bias``."""
+    _check_options(layer_norm, name, options)
     scale, shift = _scale_and_shift(model, name, x.shape[-1], bias, options)
     if x.dtype == scale.dtype == (scale if shift is None else shift).dtype:
         return F.layer_norm(x, scale.shape, scale, shift, eps)
@@ -231,6 +273,7 @@ def batch_norm(
     ``running_mean`` and ``running_var`` are computed values in at least float32, averaged over
     ranks. They are updated in training mode and used in evaluation mode.
     """
+    _check_options(batch_norm, name, options)
     channels = x.shape[1]
     scale, shift = _scale_and_shift(model, name, channels, bias, options)
     dtype = torch.promote_types(scale.dtype, torch.float32)
@@ -264,6 +307,7 @@ def causal_attention(
 
     It creates the ``fc`` layers ``qkv`` and ``out``; ``out_init`` is for the second one's weight.
     """
+    _check_options(causal_attention, name, options)
     width = x.shape[-1]
     if x.ndim < 2 or heads < 1 or width % heads:
         raise ConfigError(
@@ -295,6 +339,7 @@ def lstm_cell(
 
     Steps that use one name share ``weight_ih``, ``weight_hh`` and ``bias``, in torch's gate order.
     """
+    _check_options(lstm_cell, name, options)
     bound = 1 / math.sqrt(max(hidden, 1))
     uniform, gates = Uniform(-bound, bound), 4 * hidden
     from_input = _param(

@@ -21,6 +21,7 @@ from paramreg.registry.init import Initializer
 from paramreg.registry.modules import Scope
 from paramreg.registry.names import as_tags, dotted, is_within, join
 from paramreg.registry.policies import check_rule
+from paramreg.registry.tensors import HALF_DTYPES, set_grad_dtype
 from paramreg.rules import Rule
 
 M = TypeVar("M", bound=nn.Module)
@@ -118,7 +119,23 @@ class ModelHelper(Scope):
     def scope(self, name: str, reset: bool = False) -> Entered:
         """Prefix the names created in a block; with ``reset``, start again from the top."""
         cursor = self._threads.cursor
-        return Entered(cursor, cursor.frame.within(name, reset))
+        frame = cursor.frame.within(name, reset)
+        if frame.scope in self._store.recomputed:
+            raise ConfigError(
+                f"train.recompute names the scope {frame.scope!r}, but a `with` block cannot be "
+                f"run again. Move its body into a function, and call model.block({name!r}, "
+                "function, *args).",
+                key="train.recompute",
+            )
+        return Entered(cursor, frame)
+
+    def block(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call ``function`` in the scope ``name``, which ``train.recompute`` can then name."""
+        cursor = self._threads.cursor
+        with Entered(cursor, cursor.frame.within(name, False)):
+            if cursor.frame.scope in self._store.recomputed and torch.is_grad_enabled():
+                return self.checkpoint(function, *args, **kwargs)
+            return function(*args, **kwargs)
 
     def share(self, targets: Mapping[str, str]) -> Entered:
         """In a block, let each alias scope use the parameters of its target.
@@ -276,6 +293,10 @@ class ModelHelper(Scope):
         store.template = fn(torch.empty(0) if store.template is None else store.template)
         with contextlib.suppress(RegistryError):  # a broken tie is reported at the next step
             store.records.sync()
+        for param in self.parameters():  # torch has converted the gradients like their parameters
+            if param.grad is not None and param.grad_dtype not in (None, param.grad.dtype):
+                is_half = param.dtype in HALF_DTYPES
+                set_grad_dtype(param, param.grad_dtype if is_half else param.dtype)
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from paramreg.errors import ConfigError, RegistryError
 from paramreg.registry import init
+from paramreg.registry.caffe2 import filler_advice
 from paramreg.registry.sources import Source, map_key
 
 _MOST_HINTS = 3
@@ -26,7 +27,8 @@ def as_initializer(name: str, given: Any) -> init.Initializer | None:
     if not isinstance(given, init.Initializer | None):
         raise ConfigError(
             f"The initializer of {name!r} must be one such as init.Normal(0.02), "
-            f"init.Constant(0) or init.External(tensor), got {given!r}."
+            f"init.Constant(0) or init.External(tensor), got {given!r}. "
+            f"{filler_advice(given)}".strip()
         )
     return given
 

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import torch
 from torch import Generator, Tensor, nn
 
-from paramreg.errors import ConfigError
+from paramreg.errors import ConfigError, suggest
+from paramreg.registry.caffe2 import filler_advice
 from paramreg.schedules import is_number
 
 __all__ = [
@@ -21,6 +22,10 @@ __all__ = [
     "Uniform",
     "XavierUniform",
 ]
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(f"init has no {name!r}. {filler_advice(name) or suggest(name, __all__)}")
 
 
 class Initializer:

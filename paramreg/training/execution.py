@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from paramreg.errors import ConfigError
+from paramreg.model import ModelHelper
+from paramreg.registry.modules import Scope
 from paramreg.training.distributed.units import find_units
 
 
@@ -42,7 +44,14 @@ def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
     """Within this, the named units keep only their inputs, and run again during backward."""
     units = find_units(model, patterns, "train.recompute") if patterns else {}
     with contextlib.ExitStack() as stack:
+        scopes = {unit for unit in units.values() if type(unit) is Scope}
+        for helper in (module for module in model.modules() if isinstance(module, ModelHelper)):
+            if names := frozenset(name for name, part in helper.named_modules() if part in scopes):
+                stack.callback(setattr, helper._store, "recomputed", frozenset())
+                helper._store.recomputed = names
         for name, unit in units.items():
+            if unit in scopes:
+                continue
             if type(unit).forward is nn.Module.forward:
                 raise ConfigError(
                     f"{name!r} has no forward pass of its own to run again. Name the modules "

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import paramreg as pr
+from paramreg import brew
 from paramreg.errors import ConfigError
 from paramreg.training import Precision, events
 from tests.training.toys import (
@@ -181,3 +182,35 @@ def test_updating_in_backward_changes_no_bit(tmp_path, sparse):
     assert ours[1:3] == plain[1:3] and plain[3] and not ours[3]
     with pytest.raises(ConfigError, match="clip_norm"):
         train("clipped", update_in_backward=True, max_grad_norm=1)
+
+
+@attrs.define
+class Declared(Deep):
+    with_statement: bool = False
+
+    def build_model(self, train_data):
+        def body(model, x):
+            x = brew.batch_norm(model, brew.fc(model, x, "up", 32), "norm")
+            return brew.fc(model, brew.dropout(model, x), "down", 4)
+
+        def forward(model, x):
+            if self.with_statement:
+                with model.scope("blocks.0"):
+                    return body(model, x)
+            return model.block("blocks.1", body, model, model.block("blocks.0", body, model, x))
+
+        return pr.ModelHelper(forward).build(train_data)
+
+
+def test_a_helpers_blocks_are_recomputed():
+    def train(task, units):
+        trainer, kept = toy_trainer(task, train={"recompute": units, "steps": 3}), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            trainer.fit()
+        return values(trainer), sum(tensor.numel() for tensor in kept)
+
+    (plain, plain_kept), (ours, kept) = train(Declared(), []), train(Declared(), "blocks.*")
+    assert_identical(ours, plain)
+    assert kept < plain_kept / 2
+    with pytest.raises(ConfigError, match=r"call model\.block\('blocks\.0'"):
+        train(Declared(with_statement=True), "blocks.*")
