@@ -18,6 +18,7 @@ from paramreg.rules import Rule
 Row = dict[str, Any]
 
 _NUMBER = re.compile(r"(?<![0-9])([0-9]+)(?=\.|$)")
+_SCALE = re.compile(r"\blr_scale=([0-9.e+-]+)")
 _INDENT = "  "
 
 
@@ -76,7 +77,7 @@ def _foreign_bytes(rule: Rule, param: Tensor) -> int:
 def render(rows: list[Row], width: int = 100) -> str:
     """Set the rows out under their rules, with repeated layers folded, and totals at the end."""
     sections: dict[str, list[Row]] = {}
-    for row in rows:
+    for row in _with_scales_apart(rows):
         sections.setdefault(_heading(row), []).append(row)
     tables = {heading: list(map(_cells, _fold(members))) for heading, members in sections.items()}
     header = ("parameter", "shape", "dtype", "memory", "tags")
@@ -93,6 +94,21 @@ def render(rows: list[Row], width: int = 100) -> str:
             if aliases:
                 lines += _wrap(f"= {aliases}", width, 2 * _INDENT)
     return "\n".join([*lines, "", *(part for t in _totals(rows) for part in _wrap(t, width, ""))])
+
+
+def _with_scales_apart(rows: list[Row]) -> list[Row]:
+    """Where the same policies gave rules that differ only in ``lr_scale``, move it to the rows."""
+    split = []
+    scales: dict[tuple[str, str], set[float]] = {}
+    for row in rows:
+        found = _SCALE.search(row["rule"] or "")
+        key = _SCALE.sub("lr_scale=by row", row["rule"] or "", count=1), row["decided_by"]
+        split.append((row, key, found and float(found[1])))
+        scales.setdefault(key, set()).update([float(found[1])] if found else [])
+    return [
+        row | {"rule": key[0], "lr_scale": scale} if len(scales[key]) > 1 else row
+        for row, key, scale in split
+    ]
 
 
 def _heading(row: Row) -> str:
@@ -139,12 +155,14 @@ def _cells(fold: tuple[str, list[Row]]) -> tuple[tuple[str, ...], str]:
     size = sum(row["weight_bytes"] + row["master_bytes"] + row["state_bytes"] for row in members)
     shape = "x".join(map(str, first["shape"])) or "scalar"
     aliases = _fold([first | {"name": alias} for row in members for alias in row["aliases"]])
+    scales = sorted({row["lr_scale"] for row in members if "lr_scale" in row})
+    ends = " to ".join(f"{scale:.3g}" for scale in dict.fromkeys(scales[:1] + scales[-1:]))
     cells = (
         _printable(name),
         shape,
         first["dtype"],
         _size(size),
-        _printable(" ".join(first["tags"])),
+        _printable(" ".join([*first["tags"], *[f"(lr_scale {ends})"] * bool(scales)])),
     )
     return cells, ", ".join(alias for alias, _ in aliases)
 

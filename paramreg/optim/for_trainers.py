@@ -3,14 +3,21 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paramreg.kernels import convert
+from paramreg.kernels.layout import ENDS_SUFFIX
 from paramreg.optim.averaging import averaging_entries
+from paramreg.optim.entries import Entry
 from paramreg.optim.in_backward import Reducer
 from paramreg.optim.optimizer import RegistryOptimizer
+from paramreg.optim.state import count, fill_field
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.decisions import Decision
+from paramreg.registry.growth import has_gained_rows
+from paramreg.registry.tensors import full_tensor
 
 
 def optimizer_for(
@@ -22,21 +29,61 @@ def optimizer_for(
     return optimizer
 
 
-def carry_over(old: RegistryOptimizer, new: RegistryOptimizer) -> None:
-    """Move the counters, and the state of each parameter whose name, shape and rule class stay."""
+def carry_over(old: RegistryOptimizer, new: RegistryOptimizer) -> list[str]:
+    """Move the counters, and the state of each parameter whose name, shape and rule class stay.
+
+    One that has only gained rows keeps the state of those that it had. Returns the names of the
+    parameters that had been trained, and whose state starts afresh.
+    """
     new._counters.updates = old.updates
     new._counters.loss_scale.resume(old._counters.loss_scale)
-    by_name = {entry.info.name: entry for entry in old._entries}
+    by_name, afresh = {entry.info.name: entry for entry in old._entries}, []
     for entry in new._entries:
         earlier = by_name.get(entry.info.name)
-        if earlier is None or earlier.method is None or earlier.family != entry.family:
+        if earlier is None or earlier.method is None:
             continue
-        if earlier.method.layout.shape == entry.info.shape:
+        shape, is_related = earlier.method.layout.shape, earlier.family == entry.family
+        if is_related and shape == entry.info.shape:
             entry.state.update(earlier.state)
             new.state[entry.key], entry.method = entry.state, earlier.method
+        elif is_related and has_gained_rows(shape, entry.info.shape) and entry.method:
+            _carry_leading_rows(earlier, entry)
+        elif earlier.state["step"] and entry.method:
+            afresh.append(entry.info.name)
     new._drop_plan()
     new._catch_up()
     new._groups.show(new.param_groups, new.updates)
+    return afresh
+
+
+@torch.no_grad()
+def _carry_leading_rows(earlier: Entry, entry: Entry) -> None:
+    """Write each tensor of the earlier state over the start of the new one, in any two formats."""
+    assert entry.method is not None
+    layout, state = entry.method.layout, entry.state
+    for field in layout.fields:
+        if field.key in earlier.state:
+            joined = _overlaid(_decoded(state, field.key), _decoded(earlier.state, field.key))
+            fill_field(entry.info, layout, field, state, {field.key: joined})
+    prefix = entry.method.rule.foreign_prefix
+    for key in (key for key in earlier.state if prefix and key.startswith(prefix)):
+        are_tensors = isinstance(state.get(key), Tensor) and isinstance(earlier.state[key], Tensor)
+        state[key] = (
+            _overlaid(state[key], earlier.state[key]) if are_tensors else earlier.state[key]
+        )
+    state["step"] = count(earlier.state["step"])
+
+
+def _decoded(state: Mapping[str, Any], key: str) -> Tensor:
+    keys = [key, key + ENDS_SUFFIX] if state[key].dtype == torch.int8 else [key]
+    return convert.read_state(*(full_tensor(state[each]) for each in keys))
+
+
+def _overlaid(new: Tensor, old: Tensor) -> Tensor:
+    """A copy of ``new`` that starts with ``old``, if that fits."""
+    if new.shape == old.shape:
+        return old
+    return torch.cat([old, new[len(old) :]]) if has_gained_rows(old.shape, new.shape) else new
 
 
 def share_matrix_work(optimizer: RegistryOptimizer, replicas: dist.ProcessGroup | None) -> None:

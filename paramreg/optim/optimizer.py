@@ -3,6 +3,7 @@
 import contextlib
 import math
 import sys
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -12,13 +13,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from paramreg.errors import ConfigError, RegistryError, TrainingError, list_names
-from paramreg.kernels import capacity
 from paramreg.kernels.backends import check_backend
-from paramreg.optim import explain, saved_state
+from paramreg.optim import explain, masks, saved_state
 from paramreg.optim.averaging import averages_shown, averaging_entries
 from paramreg.optim.checks import check_decisions
 from paramreg.optim.entries import Entries
-from paramreg.optim.groups import Groups
+from paramreg.optim.groups import Groups, RefreshedAttribute
 from paramreg.optim.in_backward import BackwardUpdates, Reducer
 from paramreg.optim.launch_plan import LaunchPlan
 from paramreg.optim.loss_scale import LossScale
@@ -53,6 +53,11 @@ class RegistryOptimizer(torch.optim.Optimizer):
 
     _replicas: dist.ProcessGroup | None = None  # ranks that share the work of matrix stages
     _shows_averages = False
+    _scale_is_known = False  # to the caller, who has read it or used backward
+
+    # torch's tools read the state before they look for a parameter in the groups.
+    state: Any = RefreshedAttribute(Groups.list_released)
+    param_groups: Any = RefreshedAttribute(Groups.leave_out_released)
 
     def __init__(
         self,
@@ -93,7 +98,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self._entries.attach(self)
         self._entries.put_in_force(decisions)
         self.registry: Registry = self._entries.registry
-        self.last_step = StepOutcome(self.loss_scale)
+        self.last_step = StepOutcome(self._counters.loss_scale.value)
         self._groups = Groups(self._entries.infos)
         self._plan: LaunchPlan | None = None
         self._unconfirmed = False
@@ -104,13 +109,17 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self.registry.seal()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Refused: the groups are fixed. Use ``apply`` to unfreeze, or make a new optimizer."""
-        if len(self.param_groups) == len(self._groups.members):
-            raise ConfigError(
-                "A RegistryOptimizer already holds every parameter of its model. To start training "
-                "some, call optimizer.apply([Policy(name=..., frozen=False)])."
-            )
-        self.param_groups.append(param_group)
+        """Move parameters of the model to a new group, and give their rules its values.
+
+        What the group does not mention stays as each rule has it, and so does their state.
+        """
+        if len(self.param_groups) < len(self._groups.members):  # torch's constructor is calling
+            self.param_groups.append(param_group)
+            return
+        self._catch_up(strict=True)
+        self.param_groups.append(self._groups.checked(param_group))
+        self._catch_up(strict=True)
+        self._groups.show(self.param_groups, self.updates)
 
     @property
     def updates(self) -> int:
@@ -121,6 +130,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The factor that ``backward`` puts on the next loss."""
+        self._scale_is_known = True
         return self._counters.loss_scale.value
 
     @property
@@ -131,6 +141,9 @@ class RegistryOptimizer(torch.optim.Optimizer):
                 f"GradScaler cannot see the sparse gradients of {list_names(waiting)}. "
                 "Use loss_scale='dynamic' instead, or sparse=False."
             )
+        # It makes no call when it skips. If it does step, that replaces this outcome.
+        self._confirm_last_step()
+        self.last_step = StepOutcome(self._counters.loss_scale.value, math.nan)
         return False
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
@@ -180,6 +193,14 @@ class RegistryOptimizer(torch.optim.Optimizer):
     def _step(self, grad_factor: float | Tensor) -> None:
         """All that can fail comes before the first write, and all counting after the last."""
         plan = self._prepared_plan()
+        if not self._scale_is_known and self._counters.loss_scale.value != 1:
+            warnings.warn(
+                f"The gradients are divided by the loss scale, {self.loss_scale:g}, but no loss "
+                "was multiplied by it. Call optimizer.backward(loss) in place of loss.backward(). "
+                "Under a trainer that calls backward itself, leave loss_scale out and use that "
+                "trainer's mixed precision.",
+                stacklevel=1,
+            )
         try:
             for group in plan.groups:
                 group.take_gradients()
@@ -291,7 +312,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self._reassign([Policy(set=values, **selector)], "update_hyper_parameters")
 
     def _reassign(self, policies: Iterable[Policy | LayerDecay], labels: str) -> None:
-        self._catch_up()
+        self._catch_up(strict=True)
         self._require_trained_weights("change its rules")
         decisions = decide(self.registry, None, policies, fresh=False, labels=labels)
         check_decisions(decisions, self.updates)
@@ -302,30 +323,12 @@ class RegistryOptimizer(torch.optim.Optimizer):
     def capacity_mask(self, name: str) -> Tensor:
         """True where the next step may train the parameter, over its whole shape."""
         self._catch_up()
-        info, threshold = self.registry[name], 0
-        key = capacity.mask_key(self._counters.seed, info.name)
-        if info.trainable and info.optimizer is not None:
-            rule = info.optimizer.at(self.updates)
-            find = capacity.Thresholds([info.param.numel()], [key])
-            threshold = int(find(np.array([rule.capacity_ratio]), np.array([rule.min_capacity]))[0])
-        return capacity.mask(info.param, key, threshold)
+        return masks.mask_of(self.registry[name], self._counters.seed, self.updates)
 
     def active_share(self) -> float:
         """The expected share of trainable elements inside the next step's capacity masks."""
         self._catch_up()
-        rules = {
-            id(info.optimizer): info.optimizer for info in self._entries.infos if info.trainable
-        }
-        current: dict[int, Any] = {
-            key: rule.at(self.updates) for key, rule in rules.items() if rule
-        }
-        active = total = 0.0
-        for info in self._entries.infos:
-            if info.trainable and id(info.optimizer) in current:
-                rule, size = current[id(info.optimizer)], info.param.numel()
-                active += max(rule.capacity_ratio * size, min(rule.min_capacity, size))
-                total += size
-        return active / total if total else 1.0
+        return masks.active_share(self._entries.infos, self.updates)
 
     def explain(self) -> str:
         """A table of who has which rule, and which declaration or policy decided it."""
@@ -339,9 +342,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self._require_trained_weights("be saved")
         self._catch_up()
         self._groups.show(self.param_groups, self.updates)
-        saved = saved_state.write(
-            self._entries, self.param_groups, self._groups.members, self._counters
-        )
+        saved = saved_state.write(self._entries, self.param_groups, self._groups, self._counters)
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             saved = post_hook(self, saved) or saved
         return saved
@@ -364,8 +365,11 @@ class RegistryOptimizer(torch.optim.Optimizer):
             self._counters.updates, self._counters.seed = counters.updates, counters.seed
             self._counters.loss_scale.resume(counters.loss_scale)
         self._catch_up(take_writes=False)
+        for members in saved_state.added_groups(state_dict, self.registry)[self._groups.added :]:
+            self.param_groups.append({"params": [info.param for info in members]})
+            self._groups.adopt(self.param_groups)
         saved_groups = [
-            parameters[m[0]].group if m[0] in parameters else {} for m in self._groups.members
+            parameters[m[0]].group if m and m[0] in parameters else {} for m in self._groups.members
         ]
         self._groups.restore(self.param_groups, saved_groups, self.updates)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
@@ -394,16 +398,23 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self._plan = None
         self._groups.rebind(self.param_groups, self._entries.infos)
 
-    def _catch_up(self, take_writes: bool = True) -> None:
-        """Take in what has happened to the model, the groups and the state since the last call."""
+    def _catch_up(self, take_writes: bool = True, strict: bool = False) -> None:
+        """Take in what has happened to the model, the groups and the state since the last call.
+
+        Values in the groups that a rule refuses stay there, unless this is ``strict``.
+        """
         self._confirm_last_step()
         if self._entries.follow_model():
             self._drop_plan()
+        self._groups.adopt(self.param_groups)
         if take_writes:
-            self._groups.take_writes(self.param_groups)
+            with contextlib.suppress(*[] if strict else [ConfigError]):
+                self._groups.take_writes(self.param_groups)
         if self._plan is None or not self._plan.holds(self.state):
             self._plan = None  # which frees the tensors that are about to be converted
             self._entries.fit(self.state)
+            self._groups.dormant = [entry.info for entry in self._entries if not entry.method]
+            self._groups.leave_out_released(self.param_groups)
 
     def _prepared_plan(self) -> LaunchPlan:
         self._require_trained_weights("take a step")
@@ -412,7 +423,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
                 "step() cannot be captured in a CUDA graph, which would freeze its schedules and "
                 "step counts. Capture the forward and backward passes only."
             )
-        self._catch_up()
+        self._catch_up(strict=True)
         if self._plan is None:
             if unfilled := [info.name for info in self.registry if info.unfilled]:
                 raise RegistryError(

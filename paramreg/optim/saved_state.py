@@ -1,7 +1,9 @@
 """The optimizer's ``state_dict``: torch's standard form, matched by name when it is read."""
 
+import collections
 import json
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,12 +14,14 @@ from paramreg.errors import CheckpointError, ConfigError, list_names
 from paramreg.kernels.layout import ENDS_SUFFIX
 from paramreg.optim.checks import Resolver
 from paramreg.optim.entries import Entries, Entry, States, family_of
-from paramreg.optim.groups import RECORD_KEY
+from paramreg.optim.groups import FROZEN_KEY, RECORD_KEY, Groups, has_negative_rate
 from paramreg.optim.loss_scale import LossScale
 from paramreg.optim.rule_json import rule_from_json, rule_to_json
+from paramreg.optim.scaled_rates import unmarked
 from paramreg.optim.state import count, fill_field, misfit
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.masters import MASTER_KEYS
+from paramreg.registry.names import without_wrappers
 from paramreg.rules import Rule
 from paramreg.rules.base import ADDED_FIELDS, storage_settings
 from paramreg.rules.hyperparameters import is_scheduled
@@ -38,16 +42,19 @@ class Counters:
 def write(
     entries: Entries,
     groups: Sequence[dict[str, Any]],
-    members_by_group: Sequence[Sequence[ParamInfo]],
+    grouping: Groups,
     counters: Counters,
 ) -> dict[str, Any]:
     """Return the state dict. Its tensors are the live ones, in their stored format."""
     entry_of = {entry.info: entry for entry in entries}
     saved_states, saved_groups, total = {}, [], 0
-    for group, infos in zip(groups, members_by_group, strict=True):
+    for group, infos in zip(groups, grouping.members, strict=True):
         members: list[Entry] = [entry_of[info] for info in infos]  # type: ignore[index]
         positions = list(range(total, total := total + len(members)))
-        saved_groups.append(group | {"params": positions, RECORD_KEY: _record(members, counters)})
+        is_added = len(saved_groups) >= len(groups) - grouping.added
+        saved = {key: unmarked(key, value) for key, value in group.items()}
+        saved |= {"params": positions, RECORD_KEY: _record(members, counters, is_added)}
+        frozen = {}
         for position, entry in zip(positions, members, strict=True):
             entry.info.sync_master()
             if entry.state:
@@ -55,10 +62,29 @@ def write(
                 saved_states[position] = {
                     k: count(value) if k == "step" else value for k, value in entry.state.items()
                 }
+                if _is_paused(entry):
+                    frozen[entry.info.name] = saved_states[position]
+        saved_groups.append(saved | {FROZEN_KEY: _carrier(frozen)} if frozen else saved)
     return {"state": saved_states, "param_groups": saved_groups}
 
 
-def _record(members: Sequence[Entry], counters: Counters) -> str:
+def _is_paused(entry: Entry) -> bool:
+    return not entry.info.trainable and "step" in entry.state
+
+
+def _carrier(states: dict[str, dict[str, Any]]) -> Any:
+    """An empty mapping with the frozen members' state as an attribute, like torch's ``_metadata``.
+
+    ``torch.distributed.checkpoint`` withholds a frozen parameter's state from ``load_state_dict``,
+    but passes a group's values on. It stores nothing for an empty mapping, and fills these same
+    tensors in place, so no checkpoint has to have the key.
+    """
+    carrier: Any = collections.OrderedDict()
+    carrier.states = states
+    return carrier
+
+
+def _record(members: Sequence[Entry], counters: Counters, is_added: bool) -> str:
     """One JSON string, whose key stays put however the rules change."""
     infos = [entry.info for entry in members]
     rules = list(dict.fromkeys({id(i.optimizer): i.optimizer for i in infos}.values()))
@@ -69,6 +95,8 @@ def _record(members: Sequence[Entry], counters: Counters) -> str:
         "rules": [rule and rule_to_json(rule, counters.updates) for rule in rules],
         "members": {i.name: [position[i.optimizer], i.trainable] for i in infos},
         "first_storage": {e.info.name: e.first_storage for e in members if e.first_storage},
+        "paused": [e.info.name for e in members if _is_paused(e) and e.state["step"]],
+        "added": is_added,
     }
     return json.dumps(record)
 
@@ -120,7 +148,7 @@ def read(
 def _parse(
     saved: Mapping[str, Any], registry: Registry
 ) -> tuple[dict[ParamInfo, SavedParameter], Counters | None, list[str]]:
-    parameters, counters, unexpected = {}, None, []
+    parameters, counters, unexpected, lost = {}, None, [], []
     for group in saved["param_groups"]:
         states = _states_by_record(saved["state"], group, registry)
         record = json.loads(group[RECORD_KEY]) if RECORD_KEY in group else None
@@ -130,21 +158,40 @@ def _parse(
             scale = LossScale(**record["loss_scale"])
             counters = Counters(record["updates"], record["seed"], scale)
         rules: dict[tuple[int | None, int], Rule | None] = {}
-        for name in group["param_names"] if record is None else record["members"]:
+        carried = getattr(group.get(FROZEN_KEY), "states", {})
+        for written in group["param_names"] if record is None else record["members"]:
+            name = without_wrappers(written, registry)
             if name not in registry or registry[name].computed:
-                unexpected.append(name)
+                unexpected.append(written)
                 continue
             info = registry[name]
-            index, trainable = (None, info.trainable) if record is None else record["members"][name]
+            index, trainable = (
+                (None, info.trainable) if record is None else record["members"][written]
+            )
             key = index, id(info.optimizer)
             if key not in rules:
                 rules[key] = _saved_rule(group, record, index, info.optimizer)
-            state = states.get(info, {})
+            state = states.get(info) or carried.get(written, {})
+            if record is not None and written in record.get("paused", ()) and "step" not in state:
+                lost.append(name)
             if record is None and state:
                 state = _from_torch(state, rules[key])
-            first_storage = (record or {}).get("first_storage", {}).get(name, {})
+            first_storage = (record or {}).get("first_storage", {}).get(written, {})
             parameters[info] = SavedParameter(rules[key], trainable, state, group, first_storage)
+    if lost:
+        warnings.warn(
+            f"{list_names(lost)} had been trained and then frozen, but their optimizer state was "
+            "not loaded, so it will start afresh. torch.distributed.checkpoint leaves it out of "
+            "frozen parameters: unfreeze them before get_state_dict and set_state_dict.",
+            stacklevel=1,
+        )
     return parameters, counters, unexpected
+
+
+def added_groups(saved: Mapping[str, Any], registry: Registry) -> list[list[ParamInfo]]:
+    """The members of each saved group that ``add_param_group`` had made."""
+    records = [json.loads(g[RECORD_KEY]) for g in saved["param_groups"] if RECORD_KEY in g]
+    return [[registry[name] for name in r["members"]] for r in records if r.get("added")]
 
 
 def _from_torch(state: Mapping[str, Any], rule: Rule | None) -> dict[str, Any]:
@@ -167,6 +214,8 @@ def _saved_rule(
         fields = {k: group[k] for k in shown.keys() & group.keys() if _edited(group[k], shown[k])}
     if rule is None:
         return None
+    if has_negative_rate(fields):
+        del fields["lr"]
     fixed = {key for key, value in rule.settings().items() if not is_scheduled(value)}
     return rule.replace(**{key: value for key, value in fields.items() if key in fixed})
 
@@ -184,6 +233,7 @@ def _states_by_record(
     found = {}
     for position, key in enumerate(group["params"]):
         name = key if isinstance(key, str) else group["param_names"][position]
+        name = without_wrappers(name, registry)
         while isinstance(key, str) and name not in registry and "." in name:
             name = name.partition(".")[2]
         if name in registry and key in states:

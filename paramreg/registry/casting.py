@@ -37,6 +37,24 @@ def cast_records(
         set_grad_dtype(info.param, grad_dtype)
         for statistic in _statistics(info, by_key):
             statistic.param.data = statistic.param.data.to(dtype)
+    if dtype in HALF_DTYPES and records:
+        for info in by_key.values():
+            if info.trainable and not is_sharded(info.param):
+                _keep_wide_gradients(info.param, grad_dtype == torch.float32)
+
+
+def _keep_wide_gradients(param: torch.Tensor, wanted: bool) -> None:
+    """Have ``model.bfloat16()``, which narrows gradients too, undone at the next backward pass."""
+    hooks = param._post_accumulate_grad_hooks or {}
+    for key in [key for key, hook in hooks.items() if hook is _widen]:
+        del hooks[key]
+    if wanted and (param.dtype not in HALF_DTYPES or param.grad_dtype == torch.float32):
+        param.register_post_accumulate_grad_hook(_widen)
+
+
+def _widen(param: torch.Tensor) -> None:
+    if param.grad is not None and param.grad.dtype in HALF_DTYPES:
+        set_grad_dtype(param, torch.float32)
 
 
 def _statistics(info: ParamInfo, by_key: Mapping[str, ParamInfo]) -> list[ParamInfo]:

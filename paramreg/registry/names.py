@@ -1,8 +1,11 @@
 """How names and tags are spelt."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Container, Iterable
 
 from paramreg.errors import ConfigError, RegistryError
+
+_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def dotted(name: str) -> str:
@@ -39,3 +42,15 @@ def as_tags(value: str | Iterable[str] | None) -> tuple[str, ...]:
         if tag != tag.lower():
             raise ConfigError(f"Tags are lower-case: write {tag.lower()!r}, not {tag!r}.")
     return tags
+
+
+def without_wrappers(name: str, known: Container[str]) -> str:
+    """The ``known`` name that a compiled, checkpointed or DDP-wrapped model's name stands for.
+
+    A name that is known as it is, or in no form, is returned unchanged.
+    """
+    bare = _WRAPPERS.sub("", name)
+    while bare not in known and bare.startswith("module."):
+        bare = bare.removeprefix("module.")
+    inner = bare.replace(".module.", ".")
+    return next((form for form in (name, bare, inner) if form in known), name)

@@ -14,6 +14,7 @@ from paramreg.registry.layer_decay import LayerDecay
 from paramreg.registry.names import as_tags
 from paramreg.registry.selectors import Selector
 from paramreg.rules import Rule
+from paramreg.rules.hyperparameters import as_tuples
 from paramreg.rules.modifier import Modifier
 
 
@@ -29,7 +30,7 @@ def check_rule(rule: object, what: str) -> None:
 def _as_settings(value: Any) -> dict[str, Any]:
     if not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
         raise ConfigError(f"set must map hyperparameters to values, got {value!r}.")
-    return dict(value)
+    return {key: as_tuples(setting) for key, setting in value.items()}
 
 
 @attrs.frozen(kw_only=True, repr=False)

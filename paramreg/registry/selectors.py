@@ -32,7 +32,7 @@ def _as_ranks(value: Any) -> tuple[int, ...]:
 
 
 def _as_class_names(value: Any) -> tuple[str, ...]:
-    kinds = value if isinstance(value, list | tuple) else [value]
+    kinds = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     return as_strings([kind.__name__ if isinstance(kind, type) else kind for kind in kinds])
 
 

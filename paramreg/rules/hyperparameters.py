@@ -1,7 +1,7 @@
 """What rules and modifiers share: checked, frozen fields whose real values take schedules."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from types import NoneType
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,6 +30,7 @@ class Hyperparameters:
             value = getattr(self, name)
             if value is default and type(value) in (float, bool, str, NoneType):
                 continue  # a scheduled rule is rebuilt on every step
+            value = as_tuples(value)
             if spec.legal is None:
                 value = checked_setting(cls.__name__, spec, value)
             else:
@@ -91,6 +92,12 @@ class Hyperparameters:
         rule's ``lr`` includes ``lr_scale``. The keys must be the same on every step.
         """
         return {}
+
+
+def as_tuples(value: Any) -> Any:
+    """Turn lists of any kind and depth, such as OmegaConf's, into tuples."""
+    is_list = type(value) is tuple or isinstance(value, MutableSequence)
+    return tuple(map(as_tuples, value)) if is_list else value
 
 
 def map_real(function: Callable[[Real], Any], value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Any per-parameter ``torch.optim`` class as a rule."""
 
 import contextlib
+import copy
 import functools
 import inspect
 from collections.abc import Mapping
@@ -15,10 +16,12 @@ from paramreg.rules import ops
 from paramreg.rules.base import ADDED_FIELDS, Rule
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import ANY, checked_real
-from paramreg.rules.hyperparameters import tidy_repr
+from paramreg.rules.hyperparameters import as_tuples, tidy_repr
 from paramreg.schedules import is_number
 
 _COMMON = tuple(attrs.fields_dict(Rule))
+_OWN_LR = "own_lr"  # among the options: the class is given lr=None
+_SMALL_EXAMPLES: dict[tuple[Any, ...], dict[str, Any]] = {}
 
 
 @attrs.frozen(kw_only=True, repr=False, init=False)
@@ -26,6 +29,7 @@ class TorchRule(Rule):
     """Train with ``optimizer_class(params, **kwargs)``, one parameter at a time and unfused.
 
     Schedules, masters, clipping and capacity work as with any rule. The class must need no closure.
+    With ``lr=None`` the class finds its own rate. The rule's ``lr`` is then a factor on the step.
     """
 
     optimizer_class: type
@@ -37,15 +41,16 @@ class TorchRule(Rule):
         defaults = _defaults_of(optimizer_class)
         ours = [key for key in _COMMON if not (key in ADDED_FIELDS and key in defaults)]
         common = {key: kwargs.pop(key) for key in ours if key in kwargs}
-        if is_number(defaults.get("lr")):
+        if common.get("lr", defaults.get("lr", 0)) is None:
+            common["lr"], kwargs[_OWN_LR] = 1.0, True
+        elif is_number(defaults.get("lr")):
             common.setdefault("lr", defaults["lr"])
         options = {key: value for key, value in defaults.items() if key != "lr"} | kwargs
+        options = {key: as_tuples(value) for key, value in options.items()}
         for key, value in options.items():
             if _is_real(defaults.get(key)):
                 where = optimizer_class.__name__
                 options[key] = checked_real(where, key, value, defaults[key], ANY)
-            elif isinstance(value, list):
-                options[key] = tuple(value)
         self.__attrs_init__(
             optimizer_class=optimizer_class, options=tuple(sorted(options.items())), **common
         )
@@ -53,7 +58,9 @@ class TorchRule(Rule):
             try:
                 self._optimizer_for(torch.zeros(1, 1))
             except (TypeError, ValueError) as error:
-                hints = [suggest(key, defaults) for key in kwargs if key not in defaults]
+                hints = [
+                    suggest(key, defaults) for key in kwargs if key not in (*defaults, _OWN_LR)
+                ]
                 raise ConfigError(" ".join([f"{self!r}: {error}.", *hints[:1]])) from error
 
     def __repr__(self) -> str:
@@ -76,10 +83,13 @@ class TorchRule(Rule):
         return self.optimizer_class
 
     def example_state(self, like: Tensor) -> dict[str, Any]:
-        own: dict[str, Any] = {}
+        return self.from_torch_state(self.at(0)._example(like))
+
+    def _example(self, like: Tensor) -> dict[str, Any]:
+        """The class's state after a step on a gradient of zeros."""
         with contextlib.suppress(RuntimeError, ValueError):  # the real step reports it
-            own = self.at(0)._step(torch.zeros_like(like), torch.zeros_like(like), {})
-        return self.from_torch_state(own)
+            return self._step(torch.zeros_like(like), torch.zeros_like(like), {})
+        return {}
 
     def from_torch_state(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {self.foreign_prefix + key: value for key, value in state.items()}
@@ -93,12 +103,35 @@ class TorchRule(Rule):
         own = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
         value = param.reshape(state.shape)
         # Before the first step there is only the example.
-        own = self._step(value, grad.reshape(state.shape), own if state.step > 1 else {})
-        stored.update(self.from_torch_state(own))
+        own = self._completed(own, value) if state.step > 1 else {}
+        before = value.clone() if _OWN_LR in dict(self.options) and self.lr != 1 else None
+        stored.update(self.from_torch_state(self._step(value, grad.reshape(state.shape), own)))
+        if before is not None:
+            value = before + (value - before) * self.lr
         return value.reshape(param.shape)
 
+    def _completed(self, own: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        """The class's state as it would be had the options and the dtype always been these."""
+        switches = tuple(k for k, v in self.options if not isinstance(v, Tensor) and v)
+        key = self.optimizer_class, switches, param.dtype, param.ndim
+        if key not in _SMALL_EXAMPLES:
+            _SMALL_EXAMPLES[key] = self._example(param.new_zeros((2,) * param.ndim))
+        example = _SMALL_EXAMPLES[key]
+        # Other state follows its parameter's dtype by itself, but this looks like a step count.
+        for name in own.keys() & example.keys() if not param.ndim else ():
+            if isinstance(own[name], Tensor) and isinstance(example[name], Tensor):
+                own[name] = own[name].to(example[name].dtype)
+        if own and example.keys() - own.keys():
+            try:  # some classes make what they lack, and others expect it
+                self._step(param.clone(), torch.zeros_like(param), copy.deepcopy(own))
+            except KeyError:
+                return self._example(param) | own
+        return own
+
     def _optimizer_for(self, param: Tensor) -> torch.optim.Optimizer:
-        return self.optimizer_class([param], lr=self.lr, **dict(self.options))
+        options = dict(self.options)
+        lr = None if options.pop(_OWN_LR, False) else self.lr
+        return self.optimizer_class([param], lr=lr, **options)
 
     def _step(self, param: Tensor, grad: Tensor, own: dict[str, Any]) -> dict[str, Any]:
         """Update ``param`` from the class's ``own`` state, and return its new state."""

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from paramreg.errors import CheckpointError, ConfigError, ParamregError, TrainingError
+from paramreg.errors import CheckpointError, ConfigError, ParamregError, TrainingError, list_names
 from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
+from paramreg.registry.growth import fresh_values
 from paramreg.training import (
     building,
     checkpoints,
@@ -41,7 +42,7 @@ from paramreg.training.recipe import Recipe, StageRecipe, stages_of
 from paramreg.training.reporting import Reporter
 from paramreg.training.step import Learner
 from paramreg.training.stopping import Interrupted, StopRequest
-from paramreg.training.task import Dataset
+from paramreg.training.task import Dataset, Task
 
 # Under loss scaling a half-precision forward pass may overflow now and then, and do no harm.
 TOLERATED_BAD_LOSSES = 2
@@ -153,8 +154,10 @@ class Run:
                 other.check_policies(registry)  # now, rather than hours from now
         steps = self.stage_end - progress.stage_first_step
         optimizer = stage.make_optimizer(registry, progress.stage_first_update, steps)
-        if earlier is not None:
-            carry_over(earlier, optimizer)
+        if earlier is not None and (afresh := carry_over(earlier, optimizer)):
+            self.report(
+                events.Notice(text=f"The optimizer's state starts afresh for {list_names(afresh)}.")
+            )
         optimizer.zero_grad()
         compiles = self.recipe.train.compile
         self.learner = Learner(
@@ -170,6 +173,7 @@ class Run:
         learner, progress, before = self.learner, self.progress, self.stage
         progress.start_next_stage(learner.optimizer.updates)
         grow = self.stage.task_settings != before.task_settings
+        shapes = {info.name: info.shape for info in learner.strategy.registry}
         if grow:
             self.task = self.stage.task(self.task)
             self._open_data()
@@ -179,6 +183,8 @@ class Run:
             strategy = building.next_strategy(
                 learner.strategy, self.stage, self.task, self.data.train, self.report, grow=grow
             )
+        if type(self.task).grow is Task.grow and (fresh := fresh_values(shapes, strategy.registry)):
+            self.report(events.Notice(text=f"New or reshaped, so with initial values: {fresh}."))
         self._set_up_stage(strategy, learner.optimizer)
 
     def _train_stage(self) -> None:

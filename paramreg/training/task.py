@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, default_collate
 
 from paramreg.errors import ConfigError, DataError, suggest
 from paramreg.registry import Registry
+from paramreg.registry.growth import inherit_values
 from paramreg.training import streams
 
 Result = TypeVar("Result")
@@ -129,13 +130,10 @@ class Task:
         eval mode, and ``batches`` runs over ``train_data``. Change it in place or make another:
         parameters that keep their name, shape and kind of rule keep their optimizer state. The
         default builds a new model and gives it every value whose name and shape are unchanged.
+        A parameter that only gains rows keeps the values and the state of those that it had.
         """
         grown = self.build_model(train_data)
-        earlier = {info.name: info for info in Registry.from_module(model)}
-        with torch.no_grad():
-            for info in Registry.from_module(grown):
-                if info.name in earlier and earlier[info.name].shape == info.shape:
-                    info.set_value(earlier[info.name].full_value())
+        inherit_values(Registry.from_module(grown), Registry.from_module(model))
         return grown
 
     def save(self, folder: Path) -> None:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import paramreg as pr
 from tests.ecosystem import parts
 from tests.ecosystem.parts import HALFWAY, LABELS, STEPS, TOKENS, assert_identical, values
 
@@ -143,3 +144,43 @@ def test_lightning(tmp_path):
 
     clipped = values(fit(seed=0, epochs=2, gradient_clip_val=0.5).lightning_module.net)
     torch.testing.assert_close(clipped, parts.uninterrupted(max_grad_norm=0.5), rtol=0, atol=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore:.*(many workers|dirpath has changed|LeafSpec|eval mode)")
+def test_lightnings_backbone_finetuning_acts_as_with_torchs_optimizer(tmp_path):
+    lightning = pytest.importorskip("lightning.pytorch")
+
+    class Module(lightning.LightningModule):
+        def __init__(self, make_optimizer):
+            super().__init__()
+            torch.manual_seed(0)
+            self.backbone, self.head, self.make = nn.Linear(3, 3), nn.Linear(3, 1), make_optimizer
+
+        def training_step(self, batch):
+            return self.head(self.backbone(batch)).square().mean()
+
+        def configure_optimizers(self):
+            return self.make(self)
+
+    def fit(make_optimizer, epochs, checkpoint=None):
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            max_epochs=epochs,
+            callbacks=[lightning.callbacks.BackboneFinetuning(1, initial_denom_lr=1)],
+            default_root_dir=tmp_path,
+            logger=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        trainer.fit(Module(make_optimizer), DataLoader(torch.eye(3)), ckpt_path=checkpoint)
+        return trainer
+
+    def ours(model):
+        return pr.RegistryOptimizer(model, pr.Adam(lr=0.01), backend="torch")
+
+    theirs = fit(lambda model: torch.optim.Adam(model.head.parameters(), lr=0.01), epochs=3)
+    first = fit(ours, epochs=2)
+    assert [group["lr"] for group in first.optimizers[0].param_groups] == [0.01, 0.001]
+    resumed = fit(ours, 3, first.checkpoint_callback.best_model_path)
+    assert [group["lr"] for group in resumed.optimizers[0].param_groups] == [0.01, 0.002]
+    torch.testing.assert_close(resumed.model.state_dict(), theirs.model.state_dict())

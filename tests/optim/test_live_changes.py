@@ -216,8 +216,3 @@ def test_a_copy_trains_on_by_itself(duplicate, recwarn):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ConfigError, match=message):
         pr.RegistryOptimizer(ones(), pr.SGD(), **options)
-
-
-def test_groups_cannot_be_added():
-    with pytest.raises(ConfigError, match="frozen=False"):
-        pr.RegistryOptimizer(ones(), pr.SGD()).add_param_group({"params": list(ones())})

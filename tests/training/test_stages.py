@@ -1,13 +1,14 @@
 import json
 import shutil
 
+import attrs
 import pytest
 import torch
 
 import paramreg as pr
 from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.schedules import Linear
-from paramreg.training import Data, Stage, WarmStart, checkpoints
+from paramreg.training import Data, Stage, WarmStart, checkpoints, events
 from tests.training.levels import Levels, levels_trainer, write_rows
 from tests.training.toys import (
     Net,
@@ -177,3 +178,46 @@ def test_warm_start_names_what_is_missing_and_is_not_repeated_on_resume(tmp_path
     fit_until_stopped(toy_trainer(warm_start=starts, out=tmp_path / "run", on_event=stop_after(4)))
     shutil.rmtree(tmp_path / "earlier")
     assert toy_trainer(warm_start=starts, out=tmp_path / "run").fit(resume=True)["steps"] == 10
+
+
+@attrs.define
+class Table(pr.Task):
+    """Row ``i`` of the table is pulled towards ``i``, by itself."""
+
+    rows: int = 100
+    width: int = 1
+
+    def dataset(self, path, split):
+        return [0] if split == "train" else None
+
+    def build_model(self, train_data):
+        table = torch.zeros(self.rows, 40)
+        return torch.nn.ParameterDict({"table": table, "other": torch.zeros(1, self.width)})
+
+    def loss(self, model, batch):
+        pulled = model["table"] - torch.arange(self.rows)[:, None]
+        return pulled.square().sum() + model["other"].sum(), 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "tolerance"),
+    [
+        (pr.Adam(lr=1, betas=(0.5, 0.5)), 0),
+        (pr.RowWiseAdagrad(lr=9), 0),
+        (pr.TorchRule(torch.optim.NAdam, lr=1), 0),
+        (pr.SGD(lr=0.01, momentum=0.9, state_bits=8), 0.02),  # narrow only once it has grown
+    ],
+)
+def test_a_table_that_grows_keeps_its_rows_and_their_state(rule, tolerance):
+    def train(settings):
+        stages, seen = [Stage(steps=3), Stage(steps=2, task=settings)], []
+        options = {"stages": stages, "on_event": seen.append, "train": {"backend": "torch"}}
+        trainer = toy_trainer(Table(), optimizer=rule, **options)
+        trainer.fit()
+        return trainer.model["table"], [e.text for e in seen if isinstance(e, events.Notice)]
+
+    (kept, silence), (grown, notices) = train({}), train({"rows": 110, "width": 2})
+    torch.testing.assert_close(grown[:100], kept, rtol=tolerance, atol=0)
+    assert (grown[100:] > 0).all() and not silence
+    assert "'table[100:]'" in notices[0] and "'other'" in notices[0]
+    assert notices[1] == "The optimizer's state starts afresh for 'other'."

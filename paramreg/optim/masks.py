@@ -1,0 +1,33 @@
+"""The capacity masks that the next step will use, for those who want to look at them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from paramreg.kernels import capacity
+from paramreg.registry import ParamInfo
+
+
+def mask_of(info: ParamInfo, seed: int, updates: int) -> Tensor:
+    """True where the parameter may train, over its full shape."""
+    key, threshold = capacity.mask_key(seed, info.name), 0
+    if info.trainable and info.optimizer is not None:
+        rule = info.optimizer.at(updates)
+        find = capacity.Thresholds([info.param.numel()], [key])
+        threshold = int(find(np.array([rule.capacity_ratio]), np.array([rule.min_capacity]))[0])
+    return capacity.mask(info.param, key, threshold)
+
+
+def active_share(infos: Sequence[ParamInfo], updates: int) -> float:
+    """The expected share of the trainable elements that lie inside their masks."""
+    rules = {id(info.optimizer): info.optimizer for info in infos if info.trainable}
+    current: dict[int, Any] = {key: rule.at(updates) for key, rule in rules.items() if rule}
+    active = total = 0.0
+    for info in infos:
+        if info.trainable and id(info.optimizer) in current:
+            rule, size = current[id(info.optimizer)], info.param.numel()
+            active += max(rule.capacity_ratio * size, min(rule.min_capacity, size))
+            total += size
+    return active / total if total else 1.0
