@@ -271,7 +271,9 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self._catch_up()
         with contextlib.ExitStack() as stack:
             if not self._shows_averages and averaging_entries(self._entries):
-                stack.enter_context(averages_shown(self._entries, self.updates))
+                stack.enter_context(
+                    averages_shown(self._entries, self.updates, self._counters.seed)
+                )
                 stack.callback(setattr, self, "_shows_averages", False)
                 self._shows_averages = True
             yield

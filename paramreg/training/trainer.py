@@ -87,7 +87,7 @@ class Trainer(Recipe):
             raise ConfigError("There is nothing to resume from: give the Trainer an out folder.")
         device = ranks.choose_device(self.train.device)
         with sharing_errors(self.train.timeout), contextlib.ExitStack() as stack:
-            ranks.join(device, self.train.timeout)
+            device = ranks.join(device, self.train.timeout)
             report = stack.enter_context(Reporter(self.on_event, self.trackers))
             checkpoint = None
             if self.out is not None and ranks.rank() == 0:
