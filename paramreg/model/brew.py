@@ -129,8 +129,7 @@ def conv(
             f"{tuple(x.shape)}, kernel {kernel} and {channels_out} output channels."
         )
     shape = (channels_out, x.shape[1] // groups, *sizes)
-    roles = ("weight", "kernel") if rank == 1 else ("weight",)
-    weight = _param(model, name, "weight", shape, roles, options)
+    weight = _param(model, name, "weight", shape, ("weight",), options)
     shift = None
     if bias:
         shift = _like(_param(model, name, "bias", (channels_out,), ("bias",), options), weight)

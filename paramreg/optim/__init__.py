@@ -3,7 +3,6 @@
 from paramreg.optim.for_trainers import (
     carry_over,
     has_averages,
-    minimize_reducing,
     optimizer_for,
     share_matrix_work,
 )
@@ -13,7 +12,6 @@ __all__ = [
     "RegistryOptimizer",
     "carry_over",
     "has_averages",
-    "minimize_reducing",
     "optimizer_for",
     "share_matrix_work",
 ]

@@ -11,7 +11,6 @@ from paramreg.kernels import convert
 from paramreg.kernels.layout import ENDS_SUFFIX
 from paramreg.optim.averaging import averaging_entries
 from paramreg.optim.entries import Entry
-from paramreg.optim.in_backward import Reducer
 from paramreg.optim.optimizer import RegistryOptimizer
 from paramreg.optim.state import count, fill_field
 from paramreg.registry import ParamInfo, Registry
@@ -89,13 +88,6 @@ def _overlaid(new: Tensor, old: Tensor) -> Tensor:
 def share_matrix_work(optimizer: RegistryOptimizer, replicas: dist.ProcessGroup | None) -> None:
     """Deal out the matrix stages of unsharded parameters among ranks with equal gradients."""
     optimizer._replicas = replicas
-
-
-def minimize_reducing(
-    optimizer: RegistryOptimizer, loss: Tensor, reduce: Reducer | None, grad_factor: float = 1.0
-) -> None:
-    """``optimizer.minimize`` under several ranks: ``reduce`` reduces each bucket's gradients."""
-    optimizer._outside_dynamo(optimizer._minimize, loss, grad_factor, reduce)
 
 
 def has_averages(optimizer: RegistryOptimizer) -> bool:

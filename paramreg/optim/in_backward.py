@@ -2,8 +2,8 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +11,6 @@ from torch import Tensor
 from paramreg.errors import TrainingError
 from paramreg.optim.launch_group import LaunchGroup
 from paramreg.optim.launch_plan import LaunchPlan
-from paramreg.registry import ParamInfo
-
-# Called with each bucket's records before their update; ``last`` is true for those left at the end.
-Reducer: TypeAlias = Callable[[list[ParamInfo], bool], None]
 
 _MOST_BUCKET_ELEMENTS = 1 << 21
 _FEWEST_BUCKETS = 32
@@ -27,10 +23,8 @@ class BackwardUpdates:
         began: Whether some parameter has been updated.
     """
 
-    def __init__(
-        self, plan: LaunchPlan, factor: float | Tensor, replicas: Any, reduce: Reducer | None
-    ) -> None:
-        self._plan, self._factor, self._replicas, self._reduce = plan, factor, replicas, reduce
+    def __init__(self, plan: LaunchPlan, factor: float | Tensor, replicas: Any) -> None:
+        self._plan, self._factor, self._replicas = plan, factor, replicas
         self._left = {group: set(range(len(group.params))) for group in plan.groups}
         self._bucket: dict[LaunchGroup, list[int]] = {}
         self._size, self.began = 0, False
@@ -50,8 +44,8 @@ class BackwardUpdates:
         finally:
             for handle in hooks:
                 handle.remove()
-        self._update(self._bucket, last=False)
-        self._update({group: sorted(left) for group, left in self._left.items() if left}, last=True)
+        self._update(self._bucket)
+        self._update({group: sorted(left) for group, left in self._left.items() if left})
 
     def _complete(self, group: LaunchGroup, index: int, param: Tensor) -> None:
         if index not in self._left[group]:
@@ -64,12 +58,10 @@ class BackwardUpdates:
         self._size += group.operands[index].full_size
         if self._size >= self._full_size:
             bucket, self._bucket, self._size = self._bucket, {}, 0
-            self._update(bucket, last=False)
+            self._update(bucket)
 
     @torch.no_grad()
-    def _update(self, bucket: dict[LaunchGroup, list[int]], last: bool) -> None:
-        if self._reduce is not None and (bucket or last):
-            self._reduce([g.entries[i].info for g, chosen in bucket.items() for i in chosen], last)
+    def _update(self, bucket: dict[LaunchGroup, list[int]]) -> None:
         groups: Sequence[LaunchGroup] = list(bucket)
         try:
             for group in groups:

@@ -19,7 +19,7 @@ from paramreg.optim.averaging import averages_shown, averaging_entries
 from paramreg.optim.checks import check_decisions
 from paramreg.optim.entries import Entries
 from paramreg.optim.groups import Groups, RefreshedAttribute
-from paramreg.optim.in_backward import BackwardUpdates, Reducer
+from paramreg.optim.in_backward import BackwardUpdates
 from paramreg.optim.launch_plan import LaunchPlan
 from paramreg.optim.loss_scale import LossScale
 from paramreg.optim.outcome import StepOutcome
@@ -181,7 +181,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
                     "before their gradients are reduced over the ranks. Shard the model with "
                     "fully_shard, use paramreg's Trainer, or call backward() and step()."
                 )
-        self._outside_dynamo(self._minimize, loss, grad_factor, None)
+        self._outside_dynamo(self._minimize, loss, grad_factor)
 
     @staticmethod
     def _outside_dynamo(method: Callable[..., None], *arguments: Any) -> None:
@@ -215,7 +215,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self._count(outcome, skipped)
         self._entries.mark_rows_applied()
 
-    def _minimize(self, loss: Tensor, grad_factor: float | Tensor, reduce: Reducer | None) -> None:
+    def _minimize(self, loss: Tensor, grad_factor: float | Tensor) -> None:
         if self._max_grad_norm is not None or self._counters.loss_scale.enabled:
             raise ConfigError(
                 "minimize cannot use max_grad_norm or loss_scale, which need all gradients before "
@@ -223,9 +223,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
                 "which needs no loss scale."
             )
         with torch.no_grad():
-            updates = BackwardUpdates(
-                self._prepared_plan(), float(grad_factor), self._replicas, reduce
-            )
+            updates = BackwardUpdates(self._prepared_plan(), float(grad_factor), self._replicas)
         try:
             updates.run(loss)
         except BaseException:

@@ -124,9 +124,9 @@ def test_an_unknown_class_or_a_newer_version_is_refused():
 
 
 def test_carry_over_keeps_what_still_fits():
-    old = trained(named(same=2, resized=2, switched=2), pr.Adam())
-    model = named(same=2, resized=3, switched=2, new=2)
+    old = trained(named(same=2, grown=2, shrunk=2, switched=2), pr.Adam())
+    model = named(same=2, grown=3, shrunk=1, switched=2, new=2)
     new = pr.RegistryOptimizer(model, pr.Adam(), [pr.Policy(name="switched", optimizer=pr.AdamW())])
-    carry_over(old, new)
-    assert [int(new.state[param]["step"]) for param in model.parameters()] == [2, 0, 0, 0]
+    assert carry_over(old, new) == ["shrunk", "switched"]
+    assert [int(new.state[param]["step"]) for param in model.parameters()] == [2, 2, 0, 0, 0]
     assert new.updates == 2
