@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import paramreg as pr
 from paramreg.data import decoding
 from paramreg.data.prompts import Conversation, Exchange, Passage, Prompts
-from paramreg.errors import ConfigError, DataError
+from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.experiment import load_experiment
 from paramreg.tasks.causal_lm import CausalLM, Lora
 from tests.cli.commands import paramreg, refusal
@@ -260,6 +260,25 @@ def test_an_encoder_is_refused(models, tmp_path):
     transformers.BertConfig().save_pretrained(folder)
     with pytest.raises(ConfigError, match="not a causal language model"):
         CausalLM(model=folder).build_model(None)
+
+
+def test_load_weights_takes_an_adapter_folder(models, tmp_path):
+    def adapted(**options):
+        base = transformers.AutoModelForCausalLM.from_pretrained(models / "llama")
+        config = peft.LoraConfig(target_modules=["q_proj", "embed_tokens"], **options)
+        return peft.get_peft_model(base, config)
+
+    saved, loaded = (adapted(use_dora=True, modules_to_save=["norm"]) for _ in range(2))
+    for param in saved.parameters():
+        if param.requires_grad:
+            param.detach().normal_()
+    saved.save_pretrained(tmp_path, save_embedding_layers=False)
+    pr.load_weights(loaded, tmp_path)
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict(), rtol=0, atol=0)
+    with pytest.raises(CheckpointError, match="Add the adapter first"):
+        pr.load_weights(transformers.AutoModel.from_pretrained(models / "gpt2"), tmp_path)
+    with pytest.raises(CheckpointError, match="has shape"):
+        pr.load_weights(adapted(use_dora=True, modules_to_save=["norm"], r=2), tmp_path)
 
 
 def test_lora_freezes_all_but_its_adapters(models):
