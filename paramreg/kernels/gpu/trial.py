@@ -16,7 +16,8 @@ from paramreg.kernels.layout import HALF_DTYPES
 from paramreg.kernels.stages import Stages
 from paramreg.rules.expression import Expr, Per, in_order
 
-# The first has rows of whole vectors and two blocks, and is masked. The second has neither.
+# The first is aligned and masked, and its rows have two blocks. The second is none of these.
+# So each of a kernel's two sources is launched, whatever it counts.
 _VIEWS = ((2, 3, BLOCK + 8), (1, 6, 7))
 _THRESHOLDS = (capacity.EVERY_HASH // 2, capacity.EVERY_HASH)
 
