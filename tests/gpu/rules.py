@@ -72,7 +72,7 @@ class EveryReduction(pr.Rule):
         state.sum, state.mean = ops.sum(grad), ops.mean(grad)
         state.norm, state.max = ops.norm(grad), ops.max(grad)
         state.all = ops.rule_sum(param)
-        state.rows = ops.row_mean(grad)
+        state.rows = ops.row_sum(grad)
         state.columns += ops.column_mean(grad)
         state.centred = ops.column_mean(grad - state.rows)
         return state.rows * state.columns + state.max

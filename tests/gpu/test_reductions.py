@@ -14,11 +14,12 @@ tiles = pytest.importorskip("paramreg.kernels.gpu.tiles", reason="needs Triton")
 sums = pytest.importorskip("paramreg.kernels.gpu.sums")
 
 
-def test_each_reduction_has_its_value(device, monkeypatch):
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.float64, 1e-13)])
+def test_each_reduction_has_its_value(device, monkeypatch, dtype, error):
     """Several bands, tiles and matrices, after a tensor that has no gradient."""
     monkeypatch.setattr(sums, "_BANDS_AT_ONCE", 2)
     shapes = [(3, 3), (2, 66, 3), (2, 2), (3, 136), (130, 1), (2, 3), (2, 3)]
-    model = model_of(*(torch.ones(shape, device=device) for shape in shapes))
+    model = model_of(*(torch.ones(shape, dtype=dtype, device=device) for shape in shapes))
     optimizer = pr.RegistryOptimizer(model, EveryReduction(), backend="triton")
     give_gradients(0, model)
     model[0].grad = model[2].grad = None
@@ -29,7 +30,7 @@ def test_each_reduction_has_its_value(device, monkeypatch):
     trained = [param for param in model if param.grad is not None]
     for param in trained:
         grad = param.grad.double()
-        rows, columns = grad.mean(-1, keepdim=True), grad.mean(-2, keepdim=True)
+        rows, columns = grad.sum(-1, keepdim=True), grad.mean(-2, keepdim=True)
         expected = {
             "sum": grad.sum(),
             "mean": grad.mean(),
@@ -43,7 +44,7 @@ def test_each_reduction_has_its_value(device, monkeypatch):
         }
         found = optimizer.state[param] | {"param": param.detach()}
         found = {name: found[name].double() for name in expected}
-        torch.testing.assert_close(found, expected, rtol=1e-6, atol=1e-6, equal_nan=True)
+        torch.testing.assert_close(found, expected, rtol=error, atol=error, equal_nan=True)
     assert (model[0] == 1).all() and (model[2] == 1).all()
 
 

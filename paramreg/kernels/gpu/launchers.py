@@ -108,7 +108,11 @@ class TritonLauncher(TableLauncher):
 
     def _arguments(self, code: _Code, tasks: _Tasks, inputs: StepInputs) -> list[Tensor]:
         """The tensors that ``writer`` lists, from ``table`` to ``bands``."""
-        kernel, current, working = code.writer.kernel, self._uploads.current, self.working_on(inputs)
+        kernel, current, working = (
+            code.writer.kernel,
+            self._uploads.current,
+            self.working_on(inputs),
+        )
         bands = working * tasks.counts * self.table[:, field("width")] * len(kernel.column_sums)
         # Words change with each step, so they travel with the scalars and not with the addresses.
         columns = [working, np.cumsum(bands) - bands]
