@@ -129,7 +129,8 @@ def conv(
             f"{tuple(x.shape)}, kernel {kernel} and {channels_out} output channels."
         )
     shape = (channels_out, x.shape[1] // groups, *sizes)
-    weight = _param(model, name, "weight", shape, ("weight",), options)
+    roles = ("weight", "kernel") if rank == 1 else ("weight",)
+    weight = _param(model, name, "weight", shape, roles, options)
     shift = None
     if bias:
         shift = _like(_param(model, name, "bias", (channels_out,), ("bias",), options), weight)

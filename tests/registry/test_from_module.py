@@ -67,7 +67,7 @@ def tied_model():
 def test_a_tied_tensor_has_one_record():
     model = tied_model()
     registry = pr.Registry.from_module(model)
-    assert tags_of(model) == {"table.weight": "embedding shared", "head.bias": "bias"}
+    assert tags_of(model) == {"table.weight": "embedding head shared", "head.bias": "bias head"}
     assert registry["head/weight"] is registry[model.table.weight] is next(iter(registry))
     assert registry["table.weight"].aliases == ("head.weight",)
     assert "head.bias" in registry and "head.bias" not in registry.select(ndim=2)
@@ -153,7 +153,7 @@ def test_a_broken_tie_stops_the_next_step_until_it_is_mended_or_accepted():
 
     model.load_state_dict(model.state_dict(), assign=True)
     with pytest.warns(UserWarning, match="trained apart"):
-        assert tags_of(model)["head.weight"] == "weight"
+        assert tags_of(model)["head.weight"] == "head weight"
 
 
 def test_a_tied_parameter_has_one_state_one_master_and_one_update():

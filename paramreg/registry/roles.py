@@ -1,0 +1,105 @@
+"""Inferring a parameter's tags from the module that holds it, and from habits of naming.
+
+Other libraries' layers share no base classes, so beyond torch's own only names can tell.
+"""
+
+import functools
+import re
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+_TORCH_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
+_PROJECTIONS = (nn.Linear, nn.modules.conv._ConvNd)
+
+_NORM_CLASS = re.compile(r"(Norm|norm|Normalization|GRN)(?![a-z])")
+_ONLY_A_NORM_CLASS = re.compile(r"(Layer|RMS|Group)Norm\w*$")
+_CONVOLUTION_CLASS = re.compile(r"Conv(olution)?(\d[dD])?(Layer)?$")
+_TABLE_CLASS = re.compile(r"Embeddings?$")
+
+_BIAS_NAME = re.compile(r"(^|_)bias($|_)")
+_GAIN_NAME = re.compile(r"^weight(_\w+)?_g$")
+_TABLE_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|tokens?)$")
+_POSITION_NAME = re.compile(r"(^|_)(pos|position|positional)(_|$)")
+_NO_MAP_NAME = re.compile(r"^(A_logs?|log_A\w*|A_imag|D)$")
+
+_HEAD_NAME = re.compile(r"(^|_)(heads?|classifier)$|^(score|embed_out|qa_outputs|head_dist)$")
+_HEAD_NAME_IF_LAST = ("decoder", "fc", "output", "output_layer", "output_projection", "proj_out")
+_ROUTER_NAME = re.compile(r"(^|_)router(_|$)")
+_GATE_NAME = re.compile(r"(^|_)(gate|gating)$")
+
+
+def layer_roles(module: nn.Module, leaf: str, param: Tensor) -> tuple[str, ...]:
+    """The tags of the parameter that ``module`` holds under the name ``leaf``."""
+    if nn.parameter.is_lazy(param):
+        return ()
+    is_bias = bool(_BIAS_NAME.search(leaf))
+    is_matrix = sum(size > 1 for size in param.shape) > 1
+    if _is_a_norm(module, is_matrix):
+        return ("norm", "bias") if is_bias or leaf == "beta" else ("norm",)
+    if is_bias:
+        return ("bias",)
+    if _GAIN_NAME.search(leaf):
+        return ()
+    if isinstance(module, _PROJECTIONS):
+        return _weight_roles(module, param) if param.ndim > 1 else ()
+    if _TABLE_NAME.search(leaf) and param.ndim:
+        return ("embedding",)
+    if param.ndim < 2 or _NO_MAP_NAME.search(leaf):
+        return ()
+    is_table = isinstance(module, TABLES) or _TABLE_CLASS.search(type(module).__name__)
+    if is_table or _POSITION_NAME.search(leaf):
+        return ("embedding",)
+    return _weight_roles(module, param) if is_matrix or "weight" in leaf else ()
+
+
+def _weight_roles(module: nn.Module, param: Tensor) -> tuple[str, ...]:
+    if param.ndim != 3:
+        return ("weight",)
+    if isinstance(module, nn.modules.conv._ConvNd) or _is_named(type(module), _CONVOLUTION_CLASS):
+        return "weight", "kernel"
+    # The attribute is that of transformers' classes of experts.
+    return ("weight", "transposed") if vars(module).get("is_transposed") is True else ("weight",)
+
+
+def _is_a_norm(module: nn.Module, for_a_matrix: bool) -> bool:
+    """A class such as ``WeightNormLinear`` has a norm's vectors, but its matrix is a weight."""
+    if isinstance(module, _TORCH_NORMS + _PROJECTIONS + TABLES):
+        return isinstance(module, _TORCH_NORMS)
+    return _is_named(type(module), _ONLY_A_NORM_CLASS if for_a_matrix else _NORM_CLASS)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_named(kind: type, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(base.__name__) for base in kind.__mro__)
+
+
+def parametrized_roles(module: nn.Module, holder: nn.Module) -> dict[int, tuple[str, ...]]:
+    """By ``id``, the tags of the tensors behind a module's parametrized ones, which keep theirs."""
+    roles: dict[int, tuple[str, ...]] = {}
+    for leaf, steps in holder.named_children():
+        if isinstance(steps, ParametrizationList):
+            for name, original in steps.named_parameters(recurse=False):
+                is_gain = name == "original0" and type(steps[0]).__name__ == "_WeightNorm"
+                roles[id(original)] = () if is_gain else layer_roles(module, leaf, original)
+    return roles
+
+
+def part_roles(parent: nn.Module, path: str, name: str) -> tuple[str, ...]:
+    """The tags of all parameters within the child ``name`` of the module at ``path``."""
+    if _ROUTER_NAME.search(name):
+        return ("router",)
+    if _GATE_NAME.search(name) and any("experts" in other for other in parent._modules):
+        return ("router",)
+    is_head = _HEAD_NAME.search(name) or (name in _HEAD_NAME_IF_LAST and _is_last(parent, name))
+    # Within a numbered block, a head is attention's.
+    return ("head",) if is_head and not any(map(str.isdigit, path.split("."))) else ()
+
+
+def _is_last(parent: nn.Module, name: str) -> bool:
+    """Whether the child is a linear layer, and no later child has parameters."""
+    children = list(parent._modules.values())[list(parent._modules).index(name) :]
+    later = (param for child in children[1:] if child is not None for param in child.parameters())
+    return isinstance(children[0], nn.Linear) and next(later, None) is None
