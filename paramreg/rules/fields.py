@@ -25,29 +25,45 @@ _ADDED = "paramreg.added"
 
 @attrs.frozen
 class Range:
+    """A field's legal numbers. With ``repeats``, a field of a tuple also takes a list of tuples."""
+
     low: float = -math.inf
     high: float = math.inf
     includes_high: bool = True
+    includes_low: bool = True
+    finite: bool = True
+    repeats: bool = False
 
     def __contains__(self, value: Any) -> bool:
-        if not (is_number(value) and math.isfinite(value)):
+        if not is_number(value) or (self.finite and math.isinf(value)):
             return False
-        return self.low <= value < self.high or (self.includes_high and value == self.high)
+        at_low, at_high = value == self.low, value == self.high
+        at_an_end = (self.includes_low and at_low) or (self.includes_high and at_high)
+        return self.low < value < self.high or at_an_end
 
     def __str__(self) -> str:
-        if self.high < math.inf:
-            return f"a number in [{self.low:g}, {self.high:g}{']' if self.includes_high else ')'}"
-        return f"a number of at least {self.low:g}" if self.low > -math.inf else "a finite number"
+        if self.low == -math.inf:
+            return "a finite number" + (
+                f" of at most {self.high:g}" if self.high < math.inf else ""
+            )
+        if self.high == math.inf:
+            return f"a number {'of at least' if self.includes_low else 'above'} {self.low:g}"
+        opening, closing = "(["[self.includes_low], ")]"[self.includes_high]
+        return f"a number in {opening}{self.low:g}, {self.high:g}{closing}"
 
 
 ANY = Range()
 NON_NEGATIVE = Range(0)
+POSITIVE = Range(0, includes_low=False)
 FRACTION = Range(0, 1)
 BELOW_ONE = Range(0, 1, includes_high=False)
 
 
 def real(default: Any, legal: Range = NON_NEGATIVE) -> Any:
-    """A field that takes a number or a schedule; with a tuple as default, a tuple of them."""
+    """A field that takes a number or a schedule; with a tuple as default, a tuple of them.
+
+    Where the default, or a part of it, is None, that may be None too.
+    """
     return attrs.field(default=default, metadata={_RANGE: legal})
 
 
@@ -113,12 +129,18 @@ def _holds_float(kind: Any) -> bool:
 
 def checked_real(owner: str, key: str, value: Any, default: Any, legal: Range) -> Any:
     """Return ``value`` as floats and hashable schedules, or say what is wrong with it."""
-    is_sequence = isinstance(value, Sequence) and not isinstance(value, str)
-    if isinstance(default, tuple) and not (is_sequence and len(value) == len(default)):
-        problem = f"takes {len(default)} values, like {default}; got {value!r}"
-        raise ConfigError(f"{owner}: {key} {problem}.", key=key)
-    if is_sequence and not is_number(default):
-        return tuple(checked_real(owner, f"{key}[{i}]", v, 0.0, legal) for i, v in enumerate(value))
+    if isinstance(default, tuple):
+        if legal.repeats and _is_sequence(value) and value and all(map(_is_sequence, value)):
+            default, legal = (default,) * len(value), attrs.evolve(legal, repeats=False)
+        if not (_is_sequence(value) and len(value) == len(default)):
+            problem = f"takes {len(default)} values, like {default}; got {value!r}"
+            raise ConfigError(f"{owner}: {key} {problem}.", key=key)
+    if _is_sequence(value) and not is_number(default):
+        defaults = default if isinstance(default, tuple) else [0.0] * len(value)
+        return tuple(
+            checked_real(owner, f"{key}[{i}]", part, defaults[i], legal)
+            for i, part in enumerate(value)
+        )
     if value is None and default is None:
         return None
     if isinstance(value, torch.Tensor) and value.numel() == 1:
@@ -131,6 +153,10 @@ def checked_real(owner: str, key: str, value: Any, default: Any, legal: Range) -
     if not callable(value):
         return float(value)
     return value if isinstance(value, Hashable) else functools.partial(value)
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str)
 
 
 def checked_setting(owner: str, spec: FieldSpec, value: Any) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, Self
 
 import attrs
 import torch
@@ -13,13 +13,18 @@ from paramreg.errors import ConfigError, suggest
 from paramreg.rules import ops
 from paramreg.rules.base import Rule
 from paramreg.rules.expression import Expr
-from paramreg.rules.fields import ANY, FRACTION, real
-from paramreg.schedules import Real
+from paramreg.rules.fields import FRACTION, Range, added, real
+from paramreg.rules.state import State
+from paramreg.schedules import Real, is_whole
 
 _RATE_ADJUSTMENTS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
 }
+_NS_STEPS = 5
+_NEURON_RATE = 0.05  # NorMuon's beta2 is 0.95
+
+_Triple = tuple[Real, Real, Real]
 
 
 @attrs.frozen(kw_only=True, repr=False)
@@ -28,20 +33,34 @@ class Muon(Rule):
 
         buffer <- momentum * buffer + (1 - momentum) * grad
         u      <- newton_schulz((1 - momentum) * grad + momentum * buffer if nesterov else buffer)
-        param  <- param * (1 - lr * weight_decay) - lr * adjust(rows, columns) * u
+        param  <- param * (1 - lr * weight_decay) - lr * adjust(outputs, inputs) * u
 
-    State: ``momentum_buffer``. Beyond torch, a convolution's kernel counts as the matrix
-    ``(out_channels, the rest)``. The iteration runs in bfloat16 where the device multiplies that
-    natively, and in float32 elsewhere.
+    State: ``momentum_buffer`` and, with ``normalize``, ``neuron_square``. The iteration runs in
+    bfloat16 where the device multiplies that natively, and in float32 elsewhere.
+
+    Args:
+        ns_coefficients: One triple for all steps of the iteration, or a list with one for each.
+        layout: Where the matrices are. ``"flatten"``: one, the first dimension by the rest.
+            ``"stack"``: the last two dimensions, outputs by inputs. ``"transposed"``: the same,
+            inputs by outputs. ``"auto"`` decides by the parameter's record.
+        split: Cut the outputs into this many equal parts, or into parts of these sizes, and treat
+            each as a matrix of its own.
+        normalize: Divide each output's step by its running RMS, keeping each matrix's norm. This is
+            NorMuon (Li et al., 2025).
     """
 
     weight_decay: Real = real(0.1)
     momentum: Real = real(0.95, FRACTION)
     nesterov: bool = True
-    ns_coefficients: tuple[Real, Real, Real] = real((3.4445, -4.775, 2.0315), ANY)
+    ns_coefficients: _Triple | tuple[_Triple, ...] = real(
+        (3.4445, -4.775, 2.0315), Range(repeats=True)
+    )
     eps: Real = real(1e-7)
-    ns_steps: int = 5
+    ns_steps: int = _NS_STEPS
     adjust_lr_fn: str | None = None
+    layout: Literal["auto", "flatten", "stack", "transposed"] = added("auto", earlier="flatten")
+    split: int | tuple[int, ...] | None = added(None)
+    normalize: bool = added(False)
 
     matrix_stages_can_fail: ClassVar[bool] = False
 
@@ -50,6 +69,32 @@ class Muon(Rule):
         if self.adjust_lr_fn not in (None, *_RATE_ADJUSTMENTS):
             hint = suggest(self.adjust_lr_fn, _RATE_ADJUSTMENTS)
             raise ConfigError(f"Muon: unknown adjust_lr_fn {self.adjust_lr_fn!r}. {hint}")
+        counts = self.split if isinstance(self.split, tuple) and self.split else [self.split]
+        if self.split is not None and not all(is_whole(count, 1) for count in counts):
+            raise ConfigError(
+                f"Muon: split takes a number of parts or a list of sizes, got {self.split!r}.",
+                key="split",
+            )
+        if self.ns_steps not in (_NS_STEPS, steps := len(_triples(self))):
+            raise ConfigError(
+                f"Muon: ns_steps is {self.ns_steps}, but ns_coefficients has a triple for each of "
+                f"{steps} steps. Leave ns_steps out.",
+                key="ns_steps",
+            )
+
+    def for_parameter(self, info: Any) -> Self:
+        if self.layout != "auto":
+            return self
+        modules = info.keys.get(info.name, ())
+        if "transposed" in info.tags or ("Conv1D" in modules and info.param.ndim == 2):
+            return self.replace(layout="transposed")
+        is_stack = info.param.ndim == 3 and "kernel" not in info.tags
+        return self.replace(layout="stack") if is_stack else self
+
+    def matrix_view(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        if self.layout in ("auto", "flatten") or len(shape) < 2:
+            return super().matrix_view(shape)
+        return math.prod(shape[:-2]), shape[-2], shape[-1]
 
     def check_shape(self, shape: Sequence[int]) -> None:
         if len(shape) < 2:
@@ -57,9 +102,16 @@ class Muon(Rule):
                 f"Muon trains matrices, and this has shape {tuple(shape)}. Give Muon to "
                 "Policy(tags='weight', ndim=2), and another rule to the rest."
             )
+        outputs = self.matrix_view(shape)[2 if self.layout == "transposed" else 1]
+        if sum(_part_sizes(self.split, outputs)) != outputs:
+            raise ConfigError(
+                f"Muon: split={self.split} does not fit the {outputs} outputs of shape "
+                f"{tuple(shape)}. Give it only to the fused matrices, with a policy."
+            )
 
-    def initial_state(self) -> dict[str, float]:
-        return {"momentum_buffer": 0.0}
+    def initial_state(self) -> dict[str, State]:
+        neurons = State(per="column" if self.layout == "transposed" else "row")
+        return {"momentum_buffer": State()} | ({"neuron_square": neurons} if self.normalize else {})
 
     def scalars(self: Any, step: int) -> dict[str, float]:
         return {"grad_share": 1 - self.momentum, "kept": 1 - self.lr * self.weight_decay}
@@ -68,26 +120,66 @@ class Muon(Rule):
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
         state.momentum_buffer = buffer = ops.lerp(state.momentum_buffer, grad, hyper.grad_share)
         direction = ops.lerp(grad, buffer, hyper.momentum) if hyper.nesterov else buffer
-        return ops.decayed(param, hyper.kept) - hyper.lr * ops.on_matrices(
-            _orthogonalised, direction
-        )
+        direction = ops.on_matrices(_orthogonalised, direction)
+        if hasattr(state, "neuron_square"):
+            direction = _normalised(direction, state, hyper)
+        return ops.decayed(param, hyper.kept) - hyper.lr * direction
+
+
+def _normalised(direction: Expr, state: Any, hyper: Any) -> Expr:
+    over_inputs = ops.column_mean if hyper.layout == "transposed" else ops.row_mean
+    state.neuron_square = ops.lerp(state.neuron_square, over_inputs(direction**2), _NEURON_RATE)
+    even = direction / (ops.sqrt(state.neuron_square) + hyper.eps)
+    if hyper.layout in ("auto", "flatten") and hyper.split is None:  # one matrix, so one norm
+        return even * (ops.norm(direction) / (ops.norm(even) + hyper.eps))
+    return ops.on_matrices(_with_norms_of, even, direction)
+
+
+def _with_norms_of(hyper: Muon, state: Any, stack: Tensor, model: Tensor) -> Tensor:
+    norm = functools.partial(torch.linalg.vector_norm, dim=(1, 2), keepdim=True)
+    pairs = zip(_parts(hyper, stack), _parts(hyper, model), strict=True)
+    return _joined(hyper, [part * (norm(its) / (norm(part) + hyper.eps)) for part, its in pairs])
 
 
 def _orthogonalised(hyper: Any, state: Any, stack: Tensor) -> Tensor:
-    factor = _RATE_ADJUSTMENTS[hyper.adjust_lr_fn or "original"](*stack.shape[1:])
-    result = _newton_schulz(stack, hyper.ns_coefficients, hyper.ns_steps, hyper.eps)
-    return result.to(stack.dtype) * factor
+    adjust, triples = _RATE_ADJUSTMENTS[hyper.adjust_lr_fn or "original"], _triples(hyper)
+    parts = [
+        _newton_schulz(part, triples, hyper.eps).to(stack.dtype) * adjust(*part.shape[1:])
+        for part in _parts(hyper, stack)
+    ]
+    return _joined(hyper, parts)
 
 
-def _newton_schulz(stack: Tensor, coefficients: Sequence[float], steps: int, eps: float) -> Tensor:
+def _part_sizes(split: int | tuple[int, ...] | None, outputs: int) -> tuple[int, ...]:
+    return split if isinstance(split, tuple) else (outputs // (split or 1),) * (split or 1)
+
+
+def _parts(rule: Muon, stack: Tensor) -> Sequence[Tensor]:
+    """The stacks that are treated apart, each as (matrices, outputs, inputs)."""
+    stack = stack.mT if rule.layout == "transposed" else stack
+    return stack.split(list(_part_sizes(rule.split, stack.shape[1])), dim=1)
+
+
+def _joined(rule: Muon, parts: list[Tensor]) -> Tensor:
+    """The inverse of ``_parts``."""
+    stack = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+    return stack.mT if rule.layout == "transposed" else stack
+
+
+def _triples(rule: Any) -> Sequence[Sequence[float]]:
+    """The coefficients of each step of the iteration."""
+    given = rule.ns_coefficients
+    return given if isinstance(given[0], tuple) else [given] * rule.ns_steps
+
+
+def _newton_schulz(stack: Tensor, triples: Sequence[Sequence[float]], eps: float) -> Tensor:
     """Push the singular values of each matrix in the stack towards 1."""
-    a, b, c = coefficients
     tall = stack.shape[1] > stack.shape[2]
     x = stack.to(iteration_dtype(stack.device))
     x = x.mT if tall else x  # the smaller Gram matrix
     with torch.autocast(stack.device.type, enabled=False):
         x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=eps)
-        for _ in range(steps):
+        for a, b, c in triples:
             gram = x @ x.mT
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x.mT if tall else x
