@@ -1,8 +1,189 @@
-"""Changes to the gradient, the step or the result of any rule, fused into its kernels."""
+"""Changes to the gradient, the step or the result of any rule, fused into its kernels.
 
+A row is one of the rule's ``matrix_view``: by default, all that shares the first index.
+"""
+
+from typing import Any, ClassVar
+
+import attrs
+
+from paramreg.errors import ConfigError
+from paramreg.rules import ops
+from paramreg.rules.expression import Expr
+from paramreg.rules.fields import ANY, FRACTION, POSITIVE, real
 from paramreg.rules.modifier import Modifier, snake_name
+from paramreg.rules.state import State
+from paramreg.schedules import Real
 
-__all__ = ["Modifier"]
+__all__ = [
+    "L1",
+    "L2",
+    "Average",
+    "Bounds",
+    "Cautious",
+    "CautiousDecay",
+    "ClipNorm",
+    "ConstantNorm",
+    "GroupL1",
+    "MaxNorm",
+    "Modifier",
+]
+
+
+@attrs.frozen(repr=False)
+class ClipNorm(Modifier):
+    """Scale each tensor's gradient down to an L2 norm of at most ``norm``."""
+
+    norm: Real = real(1.0, POSITIVE)
+
+    @staticmethod
+    def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
+        return grad * _shrinkage(ops.norm(grad), hyper.norm)
+
+
+@attrs.frozen(repr=False)
+class _Penalty(Modifier):
+    weight: Real = real(attrs.NOTHING)
+
+
+@attrs.frozen(repr=False)
+class L1(_Penalty):
+    """Add the gradient of ``weight * sum(abs(param))``, as Caffe2's ``L1Norm`` does."""
+
+    @staticmethod
+    def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
+        return grad + hyper.weight * ops.sign(param)
+
+
+@attrs.frozen(repr=False)
+class L2(_Penalty):
+    """Add the gradient of ``weight * sum(param**2)``, as Caffe2's ``L2Norm`` does.
+
+    That is ``2 * weight * param``: twice what ``SGD(weight_decay=weight)`` adds.
+    """
+
+    @staticmethod
+    def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
+        return grad + 2 * hyper.weight * param
+
+
+@attrs.frozen(repr=False)
+class GroupL1(_Penalty):
+    """Add the gradient of ``weight * sqrt(columns) * sum(norm(row))``, which empties whole rows.
+
+    This is Caffe2's ``GroupL1Norm`` with each row as a group. A row of zeros gets nothing.
+    """
+
+    @staticmethod
+    def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
+        rms = ops.sqrt(ops.row_mean(param * param))
+        return grad + ops.where(rms > 0, hyper.weight / rms, 0) * param
+
+
+@attrs.frozen(repr=False)
+class Cautious(Modifier):
+    """Step only where the gradient agrees (Liang et al., 2024), as timm's ``caution=True`` does.
+
+    The step is divided by the share of elements that agree, or by 0.001 if that is more.
+    Decoupled weight decay still reaches every element.
+    """
+
+    on_touched_rows: ClassVar[bool] = False  # the share is of the whole tensor
+
+    @staticmethod
+    def on_step(step: Expr, grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
+        agrees = step * grad > 0
+        return step * ops.where(agrees, 1 / ops.maximum(ops.mean(agrees), 1e-3), 0)
+
+
+@attrs.frozen(repr=False)
+class CautiousDecay(Modifier):
+    """Decay only the weights that the step does not move away from zero (Chen et al., 2025)."""
+
+    @staticmethod
+    def on_decay(decayed: Expr, step: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
+        return ops.where(step * param >= 0, decayed, param)
+
+
+@attrs.frozen(repr=False)
+class Bounds(Modifier):
+    """Clamp each new weight, as Caffe2's ``BoundedGradientProjection`` does. None is no bound."""
+
+    low: Real | None = real(None, ANY)
+    high: Real | None = real(None, ANY)
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.low is None and self.high is None:
+            raise ConfigError("Bounds needs low, high or both.")
+        if isinstance(self.low, float) and isinstance(self.high, float) and self.low > self.high:
+            raise ConfigError(f"Bounds: low {self.low:g} is above high {self.high:g}.", key="low")
+
+    @staticmethod
+    def on_value(value: Expr, state: Any, hyper: Any) -> Expr:
+        value = value if hyper.low is None else ops.maximum(value, hyper.low)
+        return value if hyper.high is None else ops.minimum(value, hyper.high)
+
+
+@attrs.frozen(repr=False)
+class MaxNorm(Modifier):
+    """Scale each new row down to an L2 norm of at most ``norm``, as Caffe2's ``MaxNorm`` does."""
+
+    norm: Real = real(1.0, POSITIVE)
+
+    @staticmethod
+    def on_value(value: Expr, state: Any, hyper: Any) -> Expr:
+        return value * _shrinkage(_row_norm(value), hyper.norm)
+
+
+@attrs.frozen(repr=False)
+class ConstantNorm(Modifier):
+    """Scale each new row to an L2 norm of ``norm``, as Caffe2 does. A row of zeros stays."""
+
+    norm: Real = real(1.0, POSITIVE)
+
+    @staticmethod
+    def on_value(value: Expr, state: Any, hyper: Any) -> Expr:
+        return value * (hyper.norm / (_row_norm(value) + 1e-12))
+
+
+@attrs.frozen(repr=False)
+class Average(Modifier):
+    """Keep a running average of the weights, for ``optimizer.averaged()``.
+
+        average <- decay * average + (1 - decay) * param     (after each step)
+
+    State: ``average_weights``, which starts as the weights before their first step.
+    """
+
+    decay: Real = real(0.999, FRACTION)
+
+    on_touched_rows: ClassVar[bool] = False  # the averages of untouched rows move too
+
+    def initial_state(self) -> dict[str, State]:
+        return {"weights": State("param", exact=True)}
+
+    def scalars(self: Any, step: int) -> dict[str, float]:
+        return {"rate": 1 - self.decay}
+
+    @staticmethod
+    def on_value(value: Expr, state: Any, hyper: Any) -> Expr:
+        state.weights = ops.lerp(state.weights, value, hyper.rate)
+        return value
+
+    @staticmethod
+    def averaged_value(param: Expr, state: Any, hyper: Any) -> Expr:
+        return state.weights
+
+
+def _row_norm(x: Expr) -> Expr:
+    return ops.sqrt(ops.row_sum(x * x))
+
+
+def _shrinkage(length: Expr, limit: Expr) -> Expr:
+    """The factor that brings ``length`` down to ``limit``."""
+    return ops.where(length > limit, limit / length, 1)
+
 
 MODIFIERS: dict[str, type[Modifier]] = {
     snake_name(globals()[name]): globals()[name] for name in __all__ if name != "Modifier"

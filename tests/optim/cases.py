@@ -13,6 +13,8 @@ from tests.optim import oracles
 
 @attrs.frozen(kw_only=True)
 class Lion(pr.Rule):
+    """A rule as a user would write it, which paramreg does not know by name."""
+
     lr: float = 1e-4
     betas: tuple[float, float] = (0.9, 0.99)
     weight_decay: float = 0.0
@@ -38,6 +40,17 @@ def case(rule, oracle, by_rows=True, **settings):
     return Case(rule(**settings), functools.partial(oracle, **settings), by_rows)
 
 
+def library(path):
+    return functools.partial(oracles.Apart, path)
+
+
+LION, LARS = library("timm.optim.lion:Lion"), library("timm.optim.lars:Lars")
+ADAFACTOR = library("torch.optim:Adafactor")
+SCHEDULE_FREE = library("schedulefree.adamw_schedulefree:AdamWScheduleFree")
+PRODIGY = functools.partial(oracles.together, "prodigyopt.prodigy:Prodigy")
+ADEMAMIX = library("pytorch_optimizer.optimizer:AdEMAMix")
+SOAP = library("pytorch_optimizer.optimizer:SOAP")
+
 DECAY = {"lr": 0.1, "weight_decay": 0.3}
 MOMENTS = {"betas": (0.7, 0.9), "eps": 1e-2, **DECAY}
 CASES = {
@@ -58,7 +71,18 @@ CASES = {
     "adadelta": case(pr.Adadelta, torch.optim.Adadelta, rho=0.7, eps=1e-2, **DECAY),
     "ftrl": case(pr.FTRL, oracles.Ftrl, lr=0.5, beta=1.0, l1=0.4, l2=0.2),
     "row_wise_adagrad": case(pr.RowWiseAdagrad, oracles.RowWiseAdagrad, eps=1e-2, **DECAY),
-    "lion": case(Lion, oracles.Lion, betas=(0.7, 0.9), **DECAY),
+    "lion": case(pr.Lion, LION, betas=(0.7, 0.9), **DECAY),
+    "ademamix": case(
+        pr.AdEMAMix, ADEMAMIX, **MOMENTS | {"betas": (0.7, 0.9, 0.95)}, alpha=2, t_alpha_beta3=8
+    ),
+    "lars": case(pr.LARS, LARS, False, momentum=0.8, dampening=0.3, trust_coeff=0.5, **DECAY),
+    "adafactor": case(pr.Adafactor, ADAFACTOR, False, eps=(1e-4, 0.1), d=1.05, **DECAY),
+    "schedule_free_adamw": case(
+        pr.ScheduleFreeAdamW, SCHEDULE_FREE, False, warmup_steps=3, r=0.5, **MOMENTS
+    ),
+    "prodigy": case(pr.Prodigy, PRODIGY, False, **MOMENTS | {"lr": 0.5}, d0=0.05, d_coef=3),
+    # Only short dimensions are rotated: gradients of low rank leave a longer one no unique basis.
+    "soap": case(pr.SOAP, SOAP, False, precondition_frequency=6, max_precondition_dim=4, **MOMENTS),
     "lamb": case(pr.LAMB, oracles.Lamb, False, lower_bound=0.5, upper_bound=8.0, **MOMENTS),
     "muon": case(pr.Muon, oracles.Muon, False, momentum=0.8, **DECAY),
     "torch_rule": case(

@@ -1,6 +1,37 @@
-"""The rules that torch lacks, from their papers, sharing no code with paramreg."""
+"""The rules that torch lacks, from other libraries or their papers, sharing no code with ours."""
 
+import pytest
 import torch
+
+from tools.benchmarks import peers
+
+
+def published(path):
+    """The class at ``package.module:Class``. Skips the test if the package is not installed."""
+    if (found := peers.optimizer_class(path)) is None:
+        pytest.skip(f"the oracle {path} is not installed; tools/setup test installs it")
+    return found
+
+
+class Apart:
+    """A library's optimizer for each tensor, so that each counts its own steps, as ours do."""
+
+    def __init__(self, path, params, **settings):
+        self.optimizers = {p: published(path)([p], **settings) for p in params if p.numel()}
+        self.call("train")
+
+    def call(self, method):
+        for optimizer in self.optimizers.values():
+            getattr(optimizer, method, bool)()
+
+    def step(self):
+        for param, optimizer in self.optimizers.items():
+            if param.grad is not None:
+                optimizer.step()
+
+
+def together(path, params, **settings):
+    return published(path)([param for param in params if param.numel()], **settings)
 
 
 class Oracle(torch.optim.Optimizer):
@@ -44,13 +75,6 @@ class RowWiseAdagrad(Oracle):
         squares = g**2 if g.ndim < 2 else (g**2).mean(tuple(range(1, g.ndim)), keepdim=True)
         s["h"] = s.get("h", 0) + squares
         return w - lr * g / (s["h"].sqrt() + eps)
-
-
-class Lion(Oracle):
-    def formula(self, w, g, s, lr, betas, weight_decay):
-        direction = torch.sign(betas[0] * s.get("m", 0) + (1 - betas[0]) * g)
-        s["m"] = betas[1] * s.get("m", 0) + (1 - betas[1]) * g
-        return w - lr * (direction + weight_decay * w)
 
 
 class Muon(Oracle):

@@ -1,28 +1,39 @@
-"""timm and FBGEMM, kept in a folder of their own and without their dependencies."""
+"""Other libraries' optimizers, without their dependencies. Those not installed go in a folder."""
 
 import importlib
+import importlib.util
 import subprocess
 import sys
 import types
 from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / ".venv-peers"
+ORACLES = Path(__file__).resolve().parents[1] / "oracles.txt"
 MISSING = "not installed; run tools/bench.py --install-peers"
 
 
 def install() -> None:
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
-    subprocess.run([*pip, "--target", FOLDER, "timm==1.0.32", "fbgemm-gpu-cpu==1.8.0"], check=True)
+    subprocess.run([*pip, "--target", FOLDER, "-r", ORACLES, "fbgemm-gpu-cpu==1.8.0"], check=True)
+
+
+def optimizer_class(path: str) -> type | None:
+    """The class at ``package.module:Class``, or None if that package is not installed."""
+    if str(FOLDER) not in sys.path:
+        sys.path.append(str(FOLDER))
+    module, name = path.split(":")
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    if spec is None or spec.origin is None:
+        return None
+    if spec.name == "timm":  # under another name, since importing timm itself needs torchvision
+        package = sys.modules.setdefault("timm_optim", types.ModuleType("timm_optim"))
+        package.__path__ = [str(Path(spec.origin).with_name("optim"))]
+        module = module.replace("timm.optim", "timm_optim")
+    return getattr(importlib.import_module(module), name)
 
 
 def timm_lamb() -> type | None:
-    """Load ``timm/optim/lamb.py`` under another package name: importing timm needs torchvision."""
-    folder = FOLDER / "timm" / "optim"
-    if not folder.is_dir():
-        return None
-    package = sys.modules.setdefault("timm_optim", types.ModuleType("timm_optim"))
-    package.__path__ = [str(folder)]
-    return importlib.import_module("timm_optim.lamb").Lamb
+    return optimizer_class("timm.optim.lamb:Lamb")
 
 
 def fbgemm() -> types.ModuleType | None:
