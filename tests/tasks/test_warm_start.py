@@ -114,8 +114,7 @@ def test_a_run_of_the_release_is_a_source(tmp_path):
     run = trainer(task, tmp_path / "new.csv", steps=1, lr=0, warm_start=start, out=tmp_path / "run")
     run.fit()
     lines = (RELEASED / "tabular" / "predictions.jsonl").read_text().splitlines()
-    pairs = zip(map(json.loads, lines), values(run.load(tmp_path / "run"), table), strict=True)
-    assert sum(theirs == ours for theirs, ours in pairs) >= 36  # a few of 40 change their bucket
+    assert list(map(json.loads, lines)) == values(run.load(tmp_path / "run"), table)
 
 
 def test_characters_keep_their_vectors(restart, tmp_path):
@@ -154,5 +153,15 @@ def test_words_and_labels_keep_their_rows(restart, tmp_path, added):
         file.writelines(
             json.dumps({"text": f"new{n}", "labels": [n]}) + "\n" for n in [*range(added)] * 2
         )
-    before, after = restart(lambda: Multilabel(rows=512, width=32, beam=6), old, new, steps=60)
-    assert after.evaluate(old)["p@1"] > 0.9 * before.evaluate(old)["p@1"] > 0.8
+    rows = []
+    for trained in restart(lambda: Multilabel(rows=512, width=8), old, new, steps=2):
+        weights, task = trained.model.state_dict(), trained.task
+        labels = dict(zip(task._labels, weights["heads.2.weight"].tolist(), strict=True))
+        words = dict(zip(task._words.hashes, weights["encoder.weight"].tolist(), strict=False))
+        rows.append((labels | words, weights["heads.1.weight"].tolist()))
+    (before, old_clusters), (after, new_clusters) = rows
+    assert len(before.keys() & after.keys()) > 100
+    assert all(after[key] == before[key] for key in before.keys() & after.keys())
+    assert (
+        any(row in old_clusters for row in new_clusters) if added else new_clusters == old_clusters
+    )

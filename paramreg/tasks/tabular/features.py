@@ -145,19 +145,25 @@ class Features:
             cells = [unicodedata.normalize("NFKC", cell) for cell in cells]
         return np.array([self._places[name].get(cell, 0) for cell in cells], np.int64)
 
-    def ids(self, piece: Piece, is_first: bool) -> np.ndarray:
-        """The table row of each cell of the single columns, as (rows, columns)."""
-        ids = np.empty((len(piece), len(self.single_columns)), np.int64)
-        for place, name in enumerate(self.single_columns):
-            if name in self.categorical:
-                column = piece.categories[name]
-                own = self._look_up(name, column.cells)[column.codes]
-                if is_first:
-                    self._warn_if_unknown(piece, name, own, column.cells[0])
-            else:
-                own = self.numeric[name].buckets(piece.numbers[name])
+    def category_ids(self, piece: Piece, is_first: bool) -> np.ndarray:
+        """The table row of each categorical cell, as (rows, columns)."""
+        ids = np.empty((len(piece), len(self.categorical)), np.int64)
+        for place, name in enumerate(self.categorical):
+            column = piece.categories[name]
+            own = self._look_up(name, column.cells)[column.codes]
+            if is_first:
+                self._warn_if_unknown(piece, name, own, column.cells[0])
             ids[:, place] = self.spans[name].start + own
         return ids
+
+    def ids(self, numbers: np.ndarray, category_ids: np.ndarray) -> np.ndarray:
+        """The table row of each cell of the single columns, as (rows, columns)."""
+        by_name = dict(zip(self.categorical, category_ids.T, strict=True))
+        for (name, column), values in zip(self.numeric.items(), numbers.T, strict=True):
+            if name not in by_name:
+                by_name[name] = self.spans[name].start + column.buckets(values)
+        columns = [by_name[name] for name in self.single_columns]
+        return np.array(columns, np.int64).reshape(len(columns), len(numbers)).T
 
     def bag_ids(self, piece: Piece, is_first: bool) -> list[np.ndarray]:
         """The table rows of each bag's items: the first row's bags, then the second's."""

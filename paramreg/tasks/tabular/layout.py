@@ -28,8 +28,10 @@ def follow(ours: Layout, source: Layout, embedding: int, hidden: tuple[int, ...]
 
     The source's weights were learnt on its scales, and its crosses were hashed from its keys.
     """
+    _inherit_scales(ours, source)
     rows = _table_rows(ours.features, source.features)
-    _inherit(ours, source, rows.numpy())
+    if source.cross_rows:
+        ours.features.keys = _inherited_keys(source.features, rows.numpy())
     crossed = torch.arange(ours.cross_rows, device="cpu") + source.features.rows
     if (ours.cross_rows, ours.crosses[:1]) != (source.cross_rows, source.crosses[:1]):
         crossed.fill_(-1)
@@ -81,15 +83,19 @@ def _buckets(ours: Numeric, source: Numeric) -> np.ndarray:
     )
 
 
-def _inherit(ours: Layout, source: Layout, rows: np.ndarray) -> None:
+def _inherit_scales(ours: Layout, source: Layout) -> None:
     for name, column in ours.features.numeric.items():
         if name in source.features.numeric:
             theirs = source.features.numeric[name]
-            ours.features.numeric[name] = attrs.evolve(theirs, edges=column.edges)
+            fits = len(theirs.edges) == len(column.edges)  # the table has been made
+            ours.features.numeric[name] = (
+                theirs if fits else attrs.evolve(theirs, edges=column.edges)
+            )
     is_same = ours.target_name == source.target_name
     if is_same and isinstance(ours.target, Regression) and isinstance(source.target, Regression):
         ours.target.mean, ours.target.deviation = source.target.mean, source.target.deviation
-    if source.cross_rows:
-        keys = source.features.keys
-        keys = np.arange(source.features.rows) if keys is None else keys
-        ours.features.keys = np.where(rows < 0, keys.max() + 1 + np.arange(len(rows)), keys[rows])
+
+
+def _inherited_keys(source: Features, rows: np.ndarray) -> np.ndarray:
+    keys = np.arange(source.rows) if source.keys is None else source.keys
+    return np.where(rows < 0, keys.max() + 1 + np.arange(len(rows)), keys[rows])

@@ -16,7 +16,7 @@ _ID = np.dtype(np.int32)
 class Samples:
     """Records of one size, and apart from them the items of their bags.
 
-    Numbers are scaled as they are read, since a warm start may change the scales.
+    Numbers are scaled and bucketed as they are read, since a warm start may change how.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Samples:
         self._record = np.dtype(
             [
                 ("numbers", np.float64, (len(features.numeric),)),
-                ("ids", _ID, (len(features.single_columns),)),
+                ("category_ids", _ID, (len(features.categorical),)),
                 ("bag_sizes", _ID, (len(features.bags),)),
                 ("first_item", np.int64),
                 ("label", np.float64),
@@ -49,7 +49,7 @@ class Samples:
         records = np.zeros(len(piece), self._record)
         for place, name in enumerate(self._features.numeric):
             records["numbers"][:, place] = piece.numbers[name]
-        records["ids"] = self._features.ids(piece, is_first)
+        records["category_ids"] = self._features.category_ids(piece, is_first)
         if bags := self._features.bag_ids(piece, is_first):
             records["bag_sizes"] = np.reshape(list(map(len, bags)), (len(piece), -1))
             start, _ = self._items.append(np.concatenate(bags).astype(_ID).tobytes())
@@ -65,7 +65,7 @@ class Samples:
         records = np.frombuffer(self._records.read((i * size, size) for i in indices), self._record)
         arrays: dict[str, Sequence | np.ndarray] = {
             "numbers": self._features.standardised(records["numbers"]),
-            "ids": records["ids"].astype(np.int64),
+            "ids": self._features.ids(records["numbers"], records["category_ids"]),
             "weights": records["weight"],
         }
         if self._label is not None:
