@@ -11,7 +11,15 @@ from typing import Any
 
 import attrs
 
-from paramreg.errors import CheckpointError, ConfigError, TrainingError, import_extra, suggest
+from paramreg.errors import (
+    CheckpointError,
+    ConfigError,
+    DataError,
+    ParamregError,
+    TrainingError,
+    import_extra,
+    suggest,
+)
 from paramreg.experiment import runs
 from paramreg.experiment.config import ConfigFile, Experiment
 from paramreg.experiment.plain import differences, show, to_yaml
@@ -117,12 +125,11 @@ class Sweep:
             trainer = experiment.trainer(out=trial.folder, on_event=watcher)
             with experiment.locating_errors():
                 score = self._score(trainer.fit(resume=trial.folder.exists()))
-        except (ConfigError, TrainingError) as error:
-            # Until a trial has worked, a refusal at the start is likelier to be the config's fault.
-            is_general = trainer is not None and isinstance(error, ConfigError) and not self.best()
-            if is_general or isinstance(error, Interrupted):
+        except Exception as error:
+            if trainer is not None and not self._is_trials_fault(error, watcher.step):
                 raise
-            live.set_user_attr("problem", str(error))
+            named = "" if isinstance(error, ParamregError) else f"{type(error).__name__}: "
+            live.set_user_attr("problem", f"{named}{error}")
             # The worst score there is teaches the sampler to keep away. A failure would be ignored.
             watcher.report_worst()
             self._study.tell(number, state=states.PRUNED)
@@ -134,6 +141,16 @@ class Sweep:
                 self._study.tell(number, score)
         self.write_best()
         return self.trials()[number]
+
+    def _is_trials_fault(self, error: Exception, steps: int) -> bool:
+        """Whether other settings may fare better, so that the sweep should go on."""
+        if isinstance(error, Interrupted | CheckpointError | DataError | OSError):
+            return False
+        # A task's own code may raise anything on NaN, but a mistake in it usually shows at once.
+        has_diverged = isinstance(error, TrainingError) or (
+            steps and not isinstance(error, ConfigError)
+        )
+        return bool(has_diverged or self.best())
 
     def write_best(self) -> None:
         if (best := self.best()) is None:

@@ -1,6 +1,7 @@
 """Loss scaling, which keeps small float16 gradients from rounding to zero."""
 
 import math
+import warnings
 from typing import Literal
 
 import attrs
@@ -46,3 +47,12 @@ class LossScale:
         """Go on from where another dynamic scale stood. A fixed one is a setting, not state."""
         if self.dynamic and saved.dynamic:
             self.value, self.clean_steps = saved.value, saved.clean_steps
+
+
+def warn_of_unapplied_scale(value: float) -> None:
+    warnings.warn(
+        f"The gradients are divided by the loss scale, {value:g}, but no loss was multiplied by "
+        "it. Call optimizer.backward(loss) in place of loss.backward(). Under a trainer that calls "
+        "backward itself, leave loss_scale out and use that trainer's mixed precision.",
+        stacklevel=1,
+    )

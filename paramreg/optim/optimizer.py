@@ -3,7 +3,6 @@
 import contextlib
 import math
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -17,11 +16,12 @@ from paramreg.kernels.backends import check_backend
 from paramreg.optim import explain, masks, saved_state
 from paramreg.optim.averaging import averages_shown, averaging_entries
 from paramreg.optim.checks import check_decisions
+from paramreg.optim.clipping import scaled_and_clipped
 from paramreg.optim.entries import Entries
 from paramreg.optim.groups import Groups, RefreshedAttribute
 from paramreg.optim.in_backward import BackwardUpdates
 from paramreg.optim.launch_plan import LaunchPlan
-from paramreg.optim.loss_scale import LossScale
+from paramreg.optim.loss_scale import LossScale, warn_of_unapplied_scale
 from paramreg.optim.outcome import StepOutcome
 from paramreg.registry import LayerDecay, ParamInfo, Policy, Registry
 from paramreg.registry.decisions import Decision
@@ -30,8 +30,6 @@ from paramreg.registry.registry import registry_of, require_shapes
 from paramreg.registry.tensors import is_sharded
 from paramreg.rules import Rule
 from paramreg.schedules import is_number
-
-_CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 class RegistryOptimizer(torch.optim.Optimizer):
@@ -194,17 +192,13 @@ class RegistryOptimizer(torch.optim.Optimizer):
         """All that can fail comes before the first write, and all counting after the last."""
         plan = self._prepared_plan()
         if not self._scale_is_known and self._counters.loss_scale.value != 1:
-            warnings.warn(
-                f"The gradients are divided by the loss scale, {self.loss_scale:g}, but no loss "
-                "was multiplied by it. Call optimizer.backward(loss) in place of loss.backward(). "
-                "Under a trainer that calls backward itself, leave loss_scale out and use that "
-                "trainer's mixed precision.",
-                stacklevel=1,
-            )
+            warn_of_unapplied_scale(self.loss_scale)
         try:
             for group in plan.groups:
                 group.take_gradients()
-            factor, outcome, is_deferred = self._scaled_and_clipped(plan, grad_factor)
+            factor, outcome, is_deferred = scaled_and_clipped(
+                plan, grad_factor, self._counters.loss_scale, self._max_grad_norm
+            )
             skipped = not is_deferred and outcome.skipped
             if not skipped:
                 plan.update(plan.groups, factor, self._replicas)
@@ -233,26 +227,6 @@ class RegistryOptimizer(torch.optim.Optimizer):
         self._count(StepOutcome(1.0), skipped=False)
         self.zero_grad()
         self._opt_called = True  # or torch's schedulers warn that step() was not called
-
-    def _scaled_and_clipped(
-        self, plan: LaunchPlan, grad_factor: float | Tensor
-    ) -> tuple[float | Tensor, StepOutcome, bool]:
-        """The factor on all gradients, the outcome, and whether only the device knows that yet."""
-        scale = self._counters.loss_scale
-        on_device = plan.skips_on_device and not scale.enabled
-        stays = on_device and isinstance(grad_factor, Tensor) and not grad_factor.is_cpu
-        factor: Any = (grad_factor if stays else float(grad_factor)) / scale.value
-        if not scale.enabled and self._max_grad_norm is None:
-            return factor, StepOutcome(scale.value), False
-        norm: Any = plan.gradient_norm() * abs(factor)
-        limit = self._max_grad_norm or math.inf
-        if on_device:
-            clipped = factor * (limit / (norm + _CLIP_EPS)).clamp(max=1)
-            factor = torch.where(norm.isfinite(), clipped, math.nan)
-        else:
-            norm = norm.item()
-            factor *= min(1, limit / (norm + _CLIP_EPS))
-        return factor, StepOutcome(scale.value, norm), on_device
 
     def _count(self, outcome: StepOutcome, skipped: bool) -> None:
         self.last_step = outcome
@@ -358,20 +332,11 @@ class RegistryOptimizer(torch.optim.Optimizer):
         parameters, counters = saved_state.read(state_dict, self._entries)
         self._drop_plan()
         saved_state.restore(parameters, self._entries, self.state)
-        if counters is None:
-            steps = [int(saved.state.get("step", 0)) for saved in parameters.values()]
-            self._counters.updates = max(steps, default=0)
-        else:
-            self._counters.updates, self._counters.seed = counters.updates, counters.seed
-            self._counters.loss_scale.resume(counters.loss_scale)
+        self._counters.resume(counters, parameters.values())
         self._catch_up(take_writes=False)
-        for members in saved_state.added_groups(state_dict, self.registry)[self._groups.added :]:
-            self.param_groups.append({"params": [info.param for info in members]})
-            self._groups.adopt(self.param_groups)
-        saved_groups = [
-            parameters[m[0]].group if m and m[0] in parameters else {} for m in self._groups.members
-        ]
-        self._groups.restore(self.param_groups, saved_groups, self.updates)
+        saved_state.restore_groups(
+            state_dict, parameters, self._groups, self.param_groups, self.updates
+        )
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 

@@ -4,7 +4,7 @@ import collections
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -38,6 +38,14 @@ class Counters:
     seed: int
     loss_scale: LossScale
 
+    def resume(self, saved: "Counters | None", parameters: Iterable["SavedParameter"]) -> None:
+        """Go on from saved counters. A torch optimizer has only its parameters' step counts."""
+        if saved is None:
+            self.updates = max((int(each.state.get("step", 0)) for each in parameters), default=0)
+        else:
+            self.updates, self.seed = saved.updates, saved.seed
+            self.loss_scale.resume(saved.loss_scale)
+
 
 def write(
     entries: Entries,
@@ -47,7 +55,7 @@ def write(
 ) -> dict[str, Any]:
     """Return the state dict. Its tensors are the live ones, in their stored format."""
     entry_of = {entry.info: entry for entry in entries}
-    saved_states, saved_groups, total = {}, [], 0
+    saved_states, saved_groups, total = {}, list[dict[str, Any]](), 0
     for group, infos in zip(groups, grouping.members, strict=True):
         members: list[Entry] = [entry_of[info] for info in infos]  # type: ignore[index]
         positions = list(range(total, total := total + len(members)))
@@ -188,12 +196,6 @@ def _parse(
     return parameters, counters, unexpected
 
 
-def added_groups(saved: Mapping[str, Any], registry: Registry) -> list[list[ParamInfo]]:
-    """The members of each saved group that ``add_param_group`` had made."""
-    records = [json.loads(g[RECORD_KEY]) for g in saved["param_groups"] if RECORD_KEY in g]
-    return [[registry[name] for name in r["members"]] for r in records if r.get("added")]
-
-
 def _from_torch(state: Mapping[str, Any], rule: Rule | None) -> dict[str, Any]:
     """A class that counts no steps, such as SGD, has taken at least one if it has state."""
     step = {"step": state.get("step", 1)}
@@ -303,3 +305,20 @@ def _restore_one(entry: Entry, saved: SavedParameter, resolver: Resolver) -> Non
     entry.family, entry.method = family_of(saved.rule), None
     entry.fit(resolver)
     info.value.restore(source)
+
+
+def restore_groups(
+    saved: Mapping[str, Any],
+    parameters: Mapping[ParamInfo, SavedParameter],
+    grouping: Groups,
+    groups: list[dict[str, Any]],
+    updates: int,
+) -> None:
+    """Add the groups that the saved optimizer had been given, and show each one's saved values."""
+    by_name = {info.name: info.param for info in parameters}
+    records = [json.loads(g[RECORD_KEY]) for g in saved["param_groups"] if RECORD_KEY in g]
+    for record in [record for record in records if record.get("added")][grouping.added :]:
+        groups.append({"params": [by_name[name] for name in record["members"] if name in by_name]})
+        grouping.adopt(groups)
+    firsts = [parameters.get(members[0]) if members else None for members in grouping.members]
+    grouping.restore(groups, [first.group if first else {} for first in firsts], updates)

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import attrs
 import torch
@@ -107,7 +107,7 @@ class TorchRule(Rule):
         before = value.clone() if _OWN_LR in dict(self.options) and self.lr != 1 else None
         stored.update(self.from_torch_state(self._step(value, grad.reshape(state.shape), own)))
         if before is not None:
-            value = before + (value - before) * self.lr
+            value = before + (value - before) * cast(float, self.lr)
         return value.reshape(param.shape)
 
     def _completed(self, own: dict[str, Any], param: Tensor) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from paramreg.errors import CheckpointError, ConfigError, ParamregError, TrainingError, list_names
+from paramreg.errors import CheckpointError, ParamregError, TrainingError, list_names
 from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
 from paramreg.registry.growth import fresh_values
@@ -20,14 +20,13 @@ from paramreg.training import (
     datasets,
     events,
     execution,
-    final_weights,
     folder,
+    scoring,
     streams,
 )
-from paramreg.training.directions import usual_direction
 from paramreg.training.distributed import ranks
 from paramreg.training.distributed.strategy import Strategy
-from paramreg.training.hooks import autocast, evaluating, measure
+from paramreg.training.hooks import autocast, evaluating
 from paramreg.training.loading import StepData, StepSource
 from paramreg.training.log import RunLog, json_safe
 from paramreg.training.monitoring import (
@@ -42,7 +41,7 @@ from paramreg.training.recipe import Recipe, StageRecipe, stages_of
 from paramreg.training.reporting import Reporter
 from paramreg.training.step import Learner
 from paramreg.training.stopping import Interrupted, StopRequest
-from paramreg.training.task import Dataset, Task
+from paramreg.training.task import Task
 
 # Under loss scaling a half-precision forward pass may overflow now and then, and do no harm.
 TOLERATED_BAD_LOSSES = 2
@@ -108,7 +107,7 @@ class Run:
                 stack.callback(self._saver.close)
             stack.callback(lambda: self.learner.strategy.close())
             stack.enter_context(self._stop.listening())
-            self._note_assumed_direction()
+            scoring.note_assumed_direction(self.recipe.train, self.report)
             self._train_stage()
             while self.progress.stage + 1 < len(self.stages) and not self._is_ending:
                 self._next_stage()
@@ -119,27 +118,7 @@ class Run:
         seed_all("open", self.recipe.seed)
         self.data = datasets.open_data(self.task, self.recipe.data)
         self._count_samples = functools.cache(functools.partial(streams.size_of, self.data.train))
-        train = self.recipe.train
-        if train.best_metric and self.data.watched is None:
-            key = (
-                "keep_best"
-                if train.keep_best
-                else "patience"
-                if train.patience
-                else "final_weights"
-            )
-            raise ConfigError(
-                f"train.{key} needs something to evaluate on: set data.test or data.validation.",
-                key=f"train.{key}",
-            )
-
-    def _note_assumed_direction(self) -> None:
-        metric = self.recipe.train.best_metric
-        if metric and not self.recipe.train.best_is and not usual_direction(metric):
-            text = (
-                f"Assuming that the highest {metric!r} is the best. Set train.best_is to say which."
-            )
-            self.report(events.Notice(text=text, warning=True))
+        scoring.require_data_to_choose_by(self.recipe.train, self.data)
 
     def _set_up_stage(self, strategy: Strategy, earlier: RegistryOptimizer | None = None) -> None:
         stage, progress, samples = self.stage, self.progress, self._count_samples
@@ -167,6 +146,15 @@ class Run:
             optimizer=optimizer,
             strategy=strategy,
             loss=execution.compiled(self.task.loss) if compiles else self.task.loss,
+        )
+        self.scorer = scoring.Scorer(
+            stage=stage,
+            learner=self.learner,
+            data=self.data,
+            progress=progress,
+            report=self.report,
+            out=self.out,
+            best_values=self._best_values,
         )
 
     def _next_stage(self) -> None:
@@ -280,7 +268,7 @@ class Run:
         """Evaluate, and end the stage or the run here if the result calls for it."""
         progress, train = self.progress, self.recipe.train
         try:
-            self._evaluate()
+            self.scorer.evaluate()
         except Exception as error:
             if ranks.can_communicate_after(error):
                 self._rescue(record, seconds)
@@ -337,27 +325,6 @@ class Run:
             what += f" The last good checkpoint is {checkpoints.path_of(self.out, steps[-1])}."
         return TrainingError(f"{what} Try a lower rate, or train.max_grad_norm.")
 
-    def _evaluate(self) -> None:
-        """Measure the validation data, or else the test data, and note if it is the best yet."""
-        progress, train = self.progress, self.recipe.train
-        assert self.data.watched is not None
-        with self.learner.optimizer.averaged(), ranks.together():
-            progress.note_metrics(self._measure(self.data.watched), train)
-            if (
-                train.final_weights == "best"
-                and progress.best_step == progress.step
-                and not self.out
-            ):
-                self._best_values = final_weights.copy_values(self.learner.strategy.registry)
-            split = self.data.watched_name
-            self.report(events.Evaluated(step=progress.step, metrics=progress.metrics, split=split))
-
-    def _measure(self, data: Dataset) -> dict[str, float]:
-        batches = self.stage.batches(self.task, data, self.device, shared=True)
-        with self.learner.strategy.inference():
-            metrics = measure(self.learner.model, batches, self.recipe.precision)
-        return ranks.from_first(metrics)
-
     def _save(self, *, wait: bool) -> None:
         progress, optimizer = self.progress, self.learner.optimizer
         if name := first_bad_value(optimizer.registry):
@@ -370,36 +337,9 @@ class Run:
         if wait:
             self._saver.wait()
 
-    def _settle_weights(self) -> tuple[int, dict[str, float]]:
-        """Give the model its final weights. Returns their step, and how they were evaluated."""
-        progress, learner = self.progress, self.learner
-        if self.data.watched is not None and not progress.metrics:
-            self._evaluate()
-        step = progress.best_step if self.recipe.train.final_weights == "best" else None
-        if step is None or step == progress.step:
-            final_weights.keep_averages(learner.optimizer)
-            return progress.step, progress.metrics
-        if self.out is None:
-            final_weights.set_values(learner.strategy.registry, self._best_values)
-        else:
-            final_weights.load_best(self.out, progress, self.stages, learner.optimizer)
-        self.report(events.Notice(text=f"The final weights are those of step {step:,}, the best."))
-        assert self.data.watched is not None
-        return step, progress.best_metrics or self._measure(self.data.watched)
-
-    def _result(self, step: int, metrics: dict[str, float]) -> dict[str, Any]:
-        """Score the test data if validation has spared it, and put the run's result together."""
-        if self.data.validation is not None and self.data.test is not None:
-            with ranks.together():
-                test = self._measure(self.data.test)
-                self.report(events.Evaluated(step=step, metrics=test, final=True))
-            metrics = test | {f"validation_{name}": value for name, value in metrics.items()}
-        result, stage = self.progress.result(metrics), self.progress.stage + 1
-        return result | ({"ended_in_stage": stage} if stage < len(self.stages) else {})
-
     def _finish(self) -> dict[str, Any]:
         model, strategy = self.learner.model, self.learner.strategy
-        result = self._result(*self._settle_weights())
+        result = self.scorer.conclude()
         if self.out is not None:
             checkpoints.write_final(self.out, self.task, strategy.registry)
         if self._files is not None:

@@ -83,3 +83,12 @@ def test_a_mistake_can_be_mended_and_an_impossible_setting_is_passed_over(projec
     assert status == 0 and "failed: override 'task.width=0'" in out
     assert "width: 2" in Path("odd ?% name/best.yaml").read_text()
     assert Path("odd ?% name/study.db").exists()
+
+
+def test_a_tasks_own_error_fails_only_its_trial(project, monkeypatch):
+    def metrics(task, model, batches):
+        return {"loss": 1 / (task.width - 2)}
+
+    monkeypatch.setattr("tests.experiment.tiny.Line.metrics", metrics)
+    status, out, _ = paramreg(*SWEEP, "task.width=choice(2,3)", "--trials", 3, "--out", "sweep")
+    assert status == 0 and "failed: ZeroDivisionError" in out
