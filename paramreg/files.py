@@ -7,8 +7,6 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-import platformdirs
-
 _PACKAGE = Path(__file__).resolve().parent
 
 
@@ -22,8 +20,12 @@ def shipped_configs() -> dict[str, Path]:
 
 def cache_folder() -> Path:
     """``$PARAMREG_CACHE``, or else ``paramreg`` in the user's cache folder."""
+    if chosen := os.environ.get("PARAMREG_CACHE"):
+        return Path(chosen).absolute()
+    import platformdirs  # tools/check-gpu sets the variable, and may run where this is missing
+
     root = os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()
-    return Path(os.environ.get("PARAMREG_CACHE") or Path(root, "paramreg")).absolute()
+    return Path(root, "paramreg").absolute()
 
 
 @contextlib.contextmanager

@@ -176,3 +176,19 @@ def test_storage_and_modifiers_in_rules_and_in_policies(load):
     changes = {"state_bits": 16, "master": "none", "modifiers": (Nudge(Linear(1, 0)),)}
     assert sections["policies"] == (pr.Policy(set=changes),)
     assert load(to_yaml(experiment.resolved)).sections == sections
+
+
+def test_nested_lists_nulls_and_built_in_modifiers(load):
+    experiment = load("""
+        optimizer: {type: muon, ns_coefficients: [[3, -4, 2], [2, -1.5, 0.5]], split: [1, 2]}
+        policies:
+          - optimizer: {type: adafactor, eps: [null, 1e-2]}
+          - optimizer: {type: prodigy, growth_rate: .inf}
+          - set: {ns_coefficients: [[3, -4, 2]], modifiers: [cautious, {type: clip_norm, norm: 1}]}
+    """)
+    rule, (first, second, third) = experiment.sections["optimizer"], experiment.sections["policies"]
+    assert rule == pr.Muon(ns_coefficients=[(3, -4, 2), (2, -1.5, 0.5)], split=[1, 2])
+    assert (first.optimizer, second.optimizer) == (pr.Adafactor(eps=(None, 1e-2)), pr.Prodigy())
+    modifiers = pr.modifiers.Cautious(), pr.modifiers.ClipNorm(1)
+    assert third.set == {"ns_coefficients": ((3, -4, 2),), "modifiers": modifiers}
+    assert load(to_yaml(experiment.resolved)).sections == experiment.sections
