@@ -223,7 +223,7 @@ class Sweep:
         lines = [
             f"  {key}: was {show(old)}, now {show(new)}\n"
             for key, (old, new) in changed.items()
-            if ranges or key not in harmless
+            if ranges or not (key in harmless or key.startswith("trackers"))
         ]
         if lines:
             raise ConfigError(
