@@ -56,7 +56,8 @@ def _find(reference: Node) -> Path:
             BASE,
         )
     path = reference.place.folder / os.path.expanduser(text)
-    for file in (path, shipped.get(text.removesuffix(".yaml")), path / CONFIG):
+    by_name = {fold(name): file for name, file in shipped.items()}
+    for file in (path, by_name.get(fold(text).removesuffix(".yaml")), path / CONFIG):
         if file and os.path.isfile(file):
             return Path(os.path.abspath(file))
     hint = suggest(text, [*shipped, *(file.name for file in reference.place.folder.glob("*.y*ml"))])

@@ -62,7 +62,7 @@ def test_the_resolved_config_outlives_a_chain_of_bases(load, base, tmp_path):
 
 
 def test_a_shipped_config_is_a_base_by_name(load):
-    task = load("base: shakespeare\ntask: {layers: 1}").sections["task"]
+    task = load("base: Shakespeare\ntask: {layers: 1}").sections["task"]
     assert (task.layers, task.context) == (1, 64)
 
 
