@@ -19,13 +19,15 @@ _ONLY_A_NORM_CLASS = re.compile(r"(Layer|RMS|Group)Norm\w*$")
 _CONVOLUTION_CLASS = re.compile(r"Conv(olution)?(\d[dD])?(Layer)?$")
 _TABLE_CLASS = re.compile(r"Embeddings?$")
 
-_BIAS_NAME = re.compile(r"(^|_)bias($|_)")
+_BIAS_NAME = re.compile(r"(^|_)bias(es)?($|_)")
 _GAIN_NAME = re.compile(r"^weight(_\w+)?_g$")
-_TABLE_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|tokens?)$")
-_POSITION_NAME = re.compile(r"(^|_)(pos|position|positional)(_|$)")
+_TABLE_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|tokens?)_?\d*$")
+_POSITION_NAME = re.compile(r"(^|_)(pos|position|positional|rel)(_|$)")
 _NO_MAP_NAME = re.compile(r"^(A_logs?|log_A\w*|A_imag|D)$")
 
-_HEAD_NAME = re.compile(r"(^|_)(heads?|classifier)$|^(score|embed_out|qa_outputs|head_dist)$")
+_HEAD_NAME = re.compile(
+    r"(^|(?<!conv)_)(heads?|classif(ier)?)$|^(embed_out|head_dist|last_linear|qa_outputs|score)$"
+)
 _HEAD_NAME_IF_LAST = ("decoder", "fc", "output", "output_layer", "output_projection", "proj_out")
 _ROUTER_NAME = re.compile(r"(^|_)router(_|$)")
 _GATE_NAME = re.compile(r"(^|_)(gate|gating)$")

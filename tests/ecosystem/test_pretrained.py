@@ -13,11 +13,13 @@ transformers = pytest.importorskip("transformers")
 
 def gpt2_tags(name):
     if name.startswith(("transformer.wte", "transformer.wpe")):
-        return ["embedding", "shared"] if "wte" in name else ["embedding"]
+        return ["embedding", "head", "shared"] if "wte" in name else ["embedding"]
     return tags_by_name(name, is_norm=".ln_" in name)
 
 
 def resnet_tags(name):
+    if name.startswith("classifier"):
+        return sorted(["head", *tags_by_name(name, is_norm=False)])
     is_statistic = "running_" in name or "num_batches" in name
     return ["computed"] if is_statistic else tags_by_name(name, is_norm="normalization" in name)
 
@@ -75,11 +77,42 @@ def test_a_published_model_is_tagged_rightly_and_trains_as_with_torch(name, kind
         assert torch.allclose(mine, its, rtol=1e-5, atol=1e-7)
 
 
+def on_meta(family, kind="AutoModel", **settings):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(family, **settings)
+        return getattr(transformers, kind).from_config(config)
+
+
 @pytest.mark.parametrize("family", ["llama", "opt", "bloom", "t5", "bert"])
 def test_norms_are_found_whatever_they_are_called(family):
-    with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(family, num_hidden_layers=1)
-        model = transformers.AutoModel.from_config(config)
-    for info in pr.Registry.from_module(model):
+    for info in pr.Registry.from_module(on_meta(family, num_hidden_layers=1)):
         assert ("norm" in info.tags) == ("norm" in info.name.lower() or "ln_f" in info.name)
         assert ("weight" in info.tags) == (info.param.ndim == 2 and "embedding" not in info.tags)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "expected"),
+    [
+        ("cohere", {"use_qk_norm": True}, {"q_norm.weight": "norm"}),
+        ("mamba", {}, {"A_log": "", "conv1d.weight": "kernel weight"}),
+        ("convnextv2", {}, {"grn.weight": "norm", "grn.bias": "bias norm"}),
+        ("sam_vision_model", {}, {"rel_pos_h": "embedding"}),
+        ("clip_vision_model", {}, {"class_embedding": "embedding"}),
+        ("wav2vec2", {}, {"original0": "", "original1": "kernel weight"}),
+        ("mixtral", {}, {"gate.weight": "router weight", "down_proj": "weight"}),
+        ("gpt_oss", {}, {"router.bias": "bias router", "down_proj": "transposed weight"}),
+    ],
+)
+def test_unusual_parameters_are_told_from_weights(family, settings, expected):
+    registry = pr.Registry.from_module(on_meta(family, num_hidden_layers=1, **settings))
+    for ending, tags in expected.items():
+        assert {" ".join(sorted(i.tags)) for i in registry if i.name.endswith(ending)} == {tags}
+
+
+def test_the_documented_muon_recipe_takes_a_mixture_of_experts_hidden_matrices():
+    model = on_meta("mixtral", "AutoModelForCausalLM", num_hidden_layers=1)
+    hidden = pr.Policy(tags="weight", exclude={"tags": ["head", "router"]}, optimizer=pr.Muon())
+    registry = pr.RegistryOptimizer(model, pr.AdamW(), [hidden]).registry
+    left_out = [i.name for i in registry if i.param.ndim > 1 and type(i.optimizer) is not pr.Muon]
+    assert [name.split(".")[-2] for name in left_out] == ["embed_tokens", "gate", "lm_head"]
+    assert "lm_head.weight" in registry.select(tags="weight")

@@ -50,12 +50,27 @@ def tags_of(module):
         (nn.GRU(2, 2), ["weight", "weight", "bias", "bias"]),
         (nn.MultiheadAttention(2, 1), ["weight", "bias", "weight", "bias"]),
         (nn.PReLU(), [""]),
+        (nn.Conv1d(2, 2, 3), ["kernel weight", "bias"]),
+        (nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)), ["bias", "", "weight"]),
+        (nn.utils.parametrizations.weight_norm(nn.Embedding(2, 2)), ["", "embedding"]),
         (Patches(), ["embedding", "weight", ""]),
         (nn.utils.parametrizations.orthogonal(nn.Embedding(3, 3)), ["embedding", "computed"]),
     ],
 )
 def test_tags_come_from_module_types(module, expected):
     assert tags_of(module) == dict(zip(module.state_dict(), expected, strict=True))
+
+
+def test_heads_and_routers_are_told_from_layers_of_like_names():
+    def module(*names, **children):
+        return nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in names} | children)
+
+    block = module("heads", mlp=module("gate", "fc"), moe=module("gate", "experts"))
+    model = module(stem=module("fc", "fc2"), blocks=nn.ModuleList([block]), top=module("fc"))
+    assert {name: tags for name, tags in tags_of(model).items() if tags != "weight"} == {
+        "blocks.0.moe.gate.weight": "router weight",
+        "top.fc.weight": "head weight",
+    }
 
 
 def tied_model():
