@@ -13,6 +13,7 @@ from paramreg.data.prompts import Conversation, Exchange, Passage, Prompts
 from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.experiment import load_experiment
 from paramreg.tasks.causal_lm import CausalLM, Lora
+from paramreg.training import launch
 from tests.cli.commands import paramreg, refusal
 from tests.tasks.multilabel.topics import Cut, cut_after
 
@@ -26,6 +27,8 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {{ m.content }} <end> {% endfor %}"
     "{% if add_generation_prompt %}assistant {% endif %}"
 )
+NARROW = ["optimizer.master=extra8", "optimizer.state_bits=8", "train.update_in_backward=true"]
+NARROW += ["precision={params: bfloat16, grads: bfloat16}", "train.max_grad_norm=null"]
 PAIRS = [("a b", " c"), ("b", " d e"), ("c a h", " f"), ("d d", " g h a")]
 
 
@@ -91,6 +94,7 @@ def loss_by_transformers(model, tokenizer):
         ("gpt2", [], []),
         ("gpt2", ["precision.params=bfloat16"], []),
         ("llama", ["task.lora=null", "optimizer={type: lamb, lr: 0.05}"], ["--merge"]),
+        ("llama", ["task.lora=null", *NARROW], []),
         ("llama", ["task.lora.targets=all-linear"], ["--merge"]),
         ("llama", ["task.lora.targets=[v_proj, up_proj]", "task.lora.alpha=3"], []),
     ],
@@ -117,6 +121,39 @@ def test_transformers_and_peft_load_the_export_and_get_the_runs_loss(
         assert {value.dtype for value in load_file(out / "model.safetensors").values()} == {
             before.dtype
         }
+
+
+def test_two_ranks_get_the_weights_of_one_under_each_strategy(settings, tmp_path, monkeypatch):
+    common = ["precision.params=float32", "train.batch_size=3", "optimizer={type: sgd, lr: 0.1}"]
+    muon = "policies=[{tags: weight, trainable: true, optimizer: {type: muon, lr: 0.01}}]"
+    runs = {
+        "lora": settings("llama", *common, muon),
+        "full": settings("llama", *common, "task.lora=null", "train.recompute=LlamaDecoderLayer"),
+    }
+    commands = [
+        [
+            "train",
+            str(CONFIG),
+            *overrides,
+            f"train.strategy={how}",
+            f"--out={tmp_path / how / name}",
+        ]
+        for name, overrides in runs.items()
+        for how in ("ddp", "fsdp")
+    ]
+    monkeypatch.chdir(CONFIG.parents[1])
+    assert launch(2, [json.dumps(commands)], module="tests.tasks.commands_job") == 0
+    for name, overrides in runs.items():
+        assert paramreg("train", CONFIG, *overrides, "--out", tmp_path / name).status == 0
+        alone = load_file(tmp_path / name / "weights.safetensors")
+        for how in ("ddp", "fsdp"):
+            shared = load_file(tmp_path / how / name / "weights.safetensors")
+            # Muon iterates in bfloat16 on some CPUs.
+            torch.testing.assert_close(shared, alone, rtol=0, atol=1e-3 if name == "lora" else 1e-5)
+        assert (
+            paramreg("export", tmp_path / "fsdp" / name, "--out", tmp_path / f"{name}-out").status
+            == 0
+        )
 
 
 def test_an_adapter_is_not_exported_without_the_base_values_that_were_trained(settings, tmp_path):
