@@ -119,7 +119,7 @@ def settings_of(cls: type) -> dict[str, Setting]:
     """The named arguments of the class's constructor."""
     declared: dict[str, Any] = {}
     if attrs.has(cls):  # the signature has a converter's annotation in place of the field's
-        declared = {field.alias: field.type for field in attrs.fields(cls) if field.type}
+        declared = {f.alias: f.type for f in attrs.fields(cls) if f.type and f.init}
     settings = {}
     for name, parameter in inspect.signature(cls).parameters.items():
         if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from paramreg.errors import ConfigError
 from paramreg.model.helper import ModelHelper
 from paramreg.model.padding import padding_row, without_padding, zeroing
+from paramreg.model.scopes import Entered
 from paramreg.model.sparse_lookup import lookup_bags, lookup_rows
 from paramreg.registry import ParamInfo, caffe2
 from paramreg.registry.init import Constant, Initializer, Normal, Uniform
@@ -23,6 +24,7 @@ from paramreg.rules import Rule
 
 __all__ = [
     "batch_norm",
+    "block",
     "causal_attention",
     "conv",
     "dropout",
@@ -285,6 +287,17 @@ def batch_norm(
     wide, scale, shift = _as(mean.dtype, x, scale, shift)
     normed = F.batch_norm(wide, mean, variance, scale, shift, model.training, momentum, eps)
     return _as(x.dtype, normed)[0]
+
+
+def block(
+    model: ModelHelper, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Call ``function`` in the scope ``name``, which ``train.recompute`` can then name."""
+    cursor = model._threads.cursor
+    with Entered(cursor, cursor.frame.within(name, False)):
+        if cursor.frame.scope in model._store.recomputed and torch.is_grad_enabled():
+            return model.checkpoint(function, *args, **kwargs)
+        return function(*args, **kwargs)
 
 
 def dropout(model: ModelHelper, x: Tensor, p: float = 0.5) -> Tensor:

@@ -123,19 +123,11 @@ class ModelHelper(Scope):
         if frame.scope in self._store.recomputed:
             raise ConfigError(
                 f"train.recompute names the scope {frame.scope!r}, but a `with` block cannot be "
-                f"run again. Move its body into a function, and call model.block({name!r}, "
+                f"run again. Move its body into a function, and call brew.block(model, {name!r}, "
                 "function, *args).",
                 key="train.recompute",
             )
         return Entered(cursor, frame)
-
-    def block(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Call ``function`` in the scope ``name``, which ``train.recompute`` can then name."""
-        cursor = self._threads.cursor
-        with Entered(cursor, cursor.frame.within(name, False)):
-            if cursor.frame.scope in self._store.recomputed and torch.is_grad_enabled():
-                return self.checkpoint(function, *args, **kwargs)
-            return function(*args, **kwargs)
 
     def share(self, targets: Mapping[str, str]) -> Entered:
         """In a block, let each alias scope use the parameters of its target.

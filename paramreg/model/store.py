@@ -38,7 +38,7 @@ class Request(NamedTuple):
 class Store:
     """What the helpers that share one set of parameters have in common."""
 
-    recomputed: frozenset[str] = frozenset()  # the scopes that ``ModelHelper.block`` checkpoints
+    recomputed: frozenset[str] = frozenset()  # the scopes that ``brew.block`` checkpoints
 
     def __init__(self, root: Scope) -> None:
         self.records = Records(root)

@@ -29,12 +29,12 @@ def inherit_values(grown: Registry, earlier: Registry) -> None:
 
 
 def fresh_values(shapes: Mapping[str, Sequence[int]], grown: Registry) -> str:
-    """List what ``inherit_values`` leaves as it was built, given the earlier model's shapes."""
+    """List what ``inherit_values`` cannot fill in the parameters that had these other shapes."""
     fresh = []
     for info in grown:
         old = shapes.get(info.name)
         if old is not None and has_gained_rows(old, info.shape):
             fresh.append(f"{info.name}[{old[0]}:]")
-        elif old != info.shape:
+        elif old is not None and old != info.shape:
             fresh.append(info.name)
     return list_names(fresh)

@@ -187,7 +187,7 @@ class _Gpt:
         x = x + positions[: ids.shape[1]]
         x = brew.dropout(model, x, self.dropout)
         for layer in range(self.layers):
-            x = model.block(f"blocks.{layer}", self._block, model, x, initial, small)
+            x = brew.block(model, f"blocks.{layer}", self._block, model, x, initial, small)
         x = brew.layer_norm(model, x, "norm", bias=False)
         return brew.fc(model, x, "tokens", self.characters, bias=False)  # tied by its name
 

@@ -172,7 +172,7 @@ class Run:
                 learner.strategy, self.stage, self.task, self.data.train, self.report, grow=grow
             )
         if type(self.task).grow is Task.grow and (fresh := fresh_values(shapes, strategy.registry)):
-            self.report(events.Notice(text=f"New or reshaped, so with initial values: {fresh}."))
+            self.report(events.Notice(text=f"Reshaped, so starting afresh: {fresh}."))
         self._set_up_stage(strategy, learner.optimizer)
 
     def _train_stage(self) -> None:

@@ -197,7 +197,8 @@ class Declared(Deep):
             if self.with_statement:
                 with model.scope("blocks.0"):
                     return body(model, x)
-            return model.block("blocks.1", body, model, model.block("blocks.0", body, model, x))
+            x = brew.block(model, "blocks.0", body, model, x)
+            return brew.block(model, "blocks.1", body, model, x)
 
         return pr.ModelHelper(forward).build(train_data)
 
@@ -212,5 +213,5 @@ def test_a_helpers_blocks_are_recomputed():
     (plain, plain_kept), (ours, kept) = train(Declared(), []), train(Declared(), "blocks.*")
     assert_identical(ours, plain)
     assert kept < plain_kept / 2
-    with pytest.raises(ConfigError, match=r"call model\.block\('blocks\.0'"):
+    with pytest.raises(ConfigError, match=r"call brew\.block\(model, 'blocks\.0'"):
         train(Declared(with_statement=True), "blocks.*")
