@@ -6,14 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import attrs
-
 from paramreg.cli import outputs
 from paramreg.cli.terminal import complain, say
 from paramreg.data.kept import read_kept
 from paramreg.errors import ConfigError, DataError
 from paramreg.experiment import load_experiment, runs
-from paramreg.training import Precision, TrainedModel, checkpoints, folder, ranks
+from paramreg.training import TrainedModel, checkpoints, folder, ranks
 
 _FORM_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl"}
 
@@ -81,18 +79,17 @@ def encode(run: Path, data: Path, out: Path) -> None:
 
 def export(run: Path, out: Path, merge: bool) -> None:
     _require_one_process()
-    # Without the run's casts, the model has its own dtype and is filled from the masters.
-    with outputs.new_folder(out) as path, _trained(run, precision=Precision()) as trained:
+    with outputs.new_folder(out) as path, _trained(run) as trained:
         trained.task.export(trained.model, path, merge)
     complain(f"Wrote {out}")
 
 
 @contextlib.contextmanager
-def _trained(run: Path, **sections: Any) -> Iterator[TrainedModel]:
+def _trained(run: Path) -> Iterator[TrainedModel]:
     is_checkpoint = (run / checkpoints.MANIFEST).exists()
     experiment = load_experiment(runs.config_of(run.resolve().parents[1] if is_checkpoint else run))
     with experiment.locating_errors():
-        trained = attrs.evolve(experiment.trainer(), **sections).load(run)
+        trained = experiment.trainer().load(run)
         if not (run / folder.WEIGHTS).exists() and ranks.rank() == 0:
             complain(
                 f"warning: {run} is unfinished. Using its checkpoint of step {trained.step:,}."

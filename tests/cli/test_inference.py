@@ -108,7 +108,7 @@ def test_kept_columns_come_before_each_prediction(moved, monkeypatch, text, ids)
     assert "more rows than the task read" in refusal(*predict("id"))
 
 
-def test_a_task_exports_its_model_in_its_own_dtype_into_a_new_folder(moved, monkeypatch):
+def test_a_task_exports_its_model_in_the_runs_dtype_into_a_new_folder(moved, monkeypatch):
     def export(task, model, folder, merge):
         torch.save((model.state_dict(), merge), folder / "model.pt")
 
@@ -121,7 +121,7 @@ def test_a_task_exports_its_model_in_its_own_dtype_into_a_new_folder(moved, monk
     weights, merge = torch.load("model/model.pt")
     assert merge
     for name, master in load_file(f"{run}/weights.safetensors").items():
-        np.testing.assert_array_equal(weights[name].numpy(), master, strict=True)
+        torch.testing.assert_close(weights[name], torch.tensor(master).bfloat16(), rtol=0, atol=0)
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")

@@ -95,6 +95,7 @@ def loss_by_transformers(model, tokenizer):
         ("gpt2", ["precision.params=bfloat16"], []),
         ("llama", ["task.lora=null", "optimizer={type: lamb, lr: 0.05}"], ["--merge"]),
         ("llama", ["task.lora=null", *NARROW], []),
+        ("llama", ["task.lora=null", "precision.params=float32"], []),
         ("llama", ["task.lora.targets=all-linear"], ["--merge"]),
         ("llama", ["task.lora.targets=[v_proj, up_proj]", "task.lora.alpha=3"], []),
     ],
@@ -112,15 +113,15 @@ def test_transformers_and_peft_load_the_export_and_get_the_runs_loss(
     before = transformers.AutoModelForCausalLM.from_pretrained(models / name)
     loss = json.loads((run / "result.json").read_text())["loss"]
     is_half = name == "llama" or "precision.params=bfloat16" in more
+    is_half &= "precision.params=float32" not in more
     assert loss_by_transformers(tuned, tokenizer) == pytest.approx(
         loss, abs=1e-2 if is_half else 1e-5
     )
     assert loss < loss_by_transformers(before, tokenizer) - 0.1
     assert tuned.generation_config.eos_token_id == before.generation_config.eos_token_id
     if not is_adapter:
-        assert {value.dtype for value in load_file(out / "model.safetensors").values()} == {
-            before.dtype
-        }
+        dtypes = {value.dtype for value in load_file(out / "model.safetensors").values()}
+        assert dtypes == {tuned.dtype} == {torch.bfloat16 if is_half else torch.float32}
 
 
 def test_two_ranks_get_the_weights_of_one_under_each_strategy(settings, tmp_path, monkeypatch):
