@@ -1,8 +1,27 @@
+import os
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def _runs_on_devices(config):
+    return config.option.markexpr.split()[:1] == ["gpu"]
+
+
+def pytest_configure(config):
+    """Only ``-m gpu`` sees a GPU. Any other run, with all that it starts, is pinned to the CPU.
+
+    CUDA reads the variable once in each process, so it cannot be set for single tests.
+    """
+    if not _runs_on_devices(config):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not _runs_on_devices(item.config):
+        pytest.skip("runs on a GPU, under tools/check-gpu or -m gpu")
 
 
 @pytest.fixture(scope="session")

@@ -1,9 +1,12 @@
 """Rules that reach the corners of the code generator."""
 
+import math
+
 import attrs
 
 import paramreg as pr
 from paramreg import ops
+from paramreg.rules import State
 
 
 @attrs.frozen(kw_only=True)
@@ -13,7 +16,8 @@ class EveryOperation(pr.Rule):
     half: float = 0.5
 
     def initial_state(self):
-        return dict.fromkeys(["quotient", "root", "product", "logic", "uniform", "power"], 0.0)
+        exact = ["quotient", "root", "product", "logic", "uniform", "zero_signs"]
+        return dict.fromkeys([*exact, "power", "tanh", "angle", "softplus"], 0.0)
 
     @staticmethod
     def update(param, grad, state, hyper):
@@ -28,7 +32,11 @@ class EveryOperation(pr.Rule):
             + 8 * (ops.maximum(hyper.half, grad) < float("inf"))
         )
         state.uniform = ops.sqrt(hyper.half) / 3
+        state.zero_signs = 1 / ops.where(param < 0, -0.0, -grad)
         state.power = ops.exp(grad) + ops.log(param)
+        state.tanh = ops.tanh(grad) * ops.tanh(hyper.half)
+        state.angle = ops.atan2(param, grad) * ops.atan2(hyper.half, abs(grad))
+        state.softplus = ops.softplus(grad)
         return -grad
 
 
@@ -37,10 +45,7 @@ class Standardised(pr.Rule):
     """A row mean that needs another, beside state of both kinds."""
 
     def initial_state(self):
-        return {"mean": 0.0}
-
-    def initial_row_state(self):
-        return {"visits": 0.0}
+        return {"mean": 0.0, "visits": State(per="row")}
 
     @staticmethod
     def update(param, grad, state, hyper):
@@ -48,3 +53,40 @@ class Standardised(pr.Rule):
         state.visits += 1
         state.mean += (centred - state.mean) / state.visits
         return param - hyper.lr * state.mean / ops.sqrt(ops.row_mean(centred * centred) + 1)
+
+
+@attrs.frozen(kw_only=True)
+class EveryReduction(pr.Rule):
+    """Each state holds one reduction of the gradient, over stacks of matrices."""
+
+    def matrix_view(self, shape):
+        return math.prod(shape[:-2]), *shape[-2:]
+
+    def initial_state(self):
+        by_tensor = dict.fromkeys(["sum", "mean", "norm", "max"], State(per="tensor"))
+        by_column = dict.fromkeys(["columns", "centred"], State(per="column"))
+        return {"rows": State(per="row"), "all": State(per="rule"), **by_tensor, **by_column}
+
+    @staticmethod
+    def update(param, grad, state, hyper):
+        state.sum, state.mean = ops.sum(grad), ops.mean(grad)
+        state.norm, state.max = ops.norm(grad), ops.max(grad)
+        state.all = ops.rule_sum(param)
+        state.rows = ops.row_sum(grad)
+        state.columns += ops.column_mean(grad)
+        state.centred = ops.column_mean(grad - state.rows)
+        return state.rows * state.columns + state.max
+
+
+@attrs.frozen(kw_only=True)
+class ExactMoments(pr.Rule):
+    """Signed and unsigned state, from operations that torch too rounds correctly everywhere."""
+
+    def initial_state(self):
+        return {"mean": 0.0, "size": 0.0}
+
+    @staticmethod
+    def update(param, grad, state, hyper):
+        state.mean = ops.lerp(state.mean, grad, 0.25)
+        state.size = ops.lerp(state.size, abs(grad), 0.125)
+        return param - hyper.lr * state.mean / (state.size + 1e-3)

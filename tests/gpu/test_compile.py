@@ -1,83 +1,124 @@
-"""The kernels build for real GPUs, through the same call and arguments that launch them."""
+"""The kernels build for real GPUs, through the same call and arguments that launch them.
+
+Building is slow, so a few steps stand for all: together they have every operation, format and
+kind of tile. They take the architectures in turn, or both with ``PARAMREG_EVERY_KERNEL=1``.
+"""
 
 import itertools
 import os
 import re
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
+from torch import bfloat16, float16, float32, float64
 
-from paramreg.kernels.batch import HALF_DTYPES, compute_dtype
+import paramreg as pr
+from paramreg.kernels import eager
+from paramreg.kernels.layout import layout_of
 from paramreg.kernels.program import program_for
-from tests.gpu.rules import EveryOperation, Standardised
-from tests.optim.cases import CASES, VARIANTS
+from tests.gpu.rules import EveryOperation, EveryReduction, Standardised
 
 triton = pytest.importorskip("triton")
 compiler = pytest.importorskip("paramreg.kernels.gpu.compiler")
+tiles = pytest.importorskip("paramreg.kernels.gpu.tiles")
 trial = pytest.importorskip("paramreg.kernels.gpu.trial")
 
-RULES = {name: case.rule for name, case in (CASES | VARIANTS).items()}
-RULES |= {"every_operation": EveryOperation(), "standardised": Standardised()}
-# Of a parameter and its gradient.
-DTYPES = [
-    (torch.bfloat16, torch.float32),
-    (torch.float32, torch.float32),
-    (torch.float16, torch.float16),
-    (torch.float64, torch.float64),
-    (torch.bfloat16, torch.bfloat16),
-    (torch.float16, torch.float32),
-]
-# A kernel takes half a second to build, so by default the rules take the dtypes in turn.
+
+class Step(NamedTuple):
+    rule: pr.Rule
+    dtype: torch.dtype
+    grad_dtype: torch.dtype
+    masked: bool = False
+    rows: bool = False
+
+    @property
+    def stages(self):
+        layout = layout_of(self.rule, (64, 64), self.dtype)
+        return program_for(self.rule, layout).stages(self.masked)
+
+    def writers(self):
+        make = tiles.TouchedRows if self.rows else tiles.dense_writer
+        return [make(kernel, self.grad_dtype) for kernel in self.stages.kernels]
+
+
+STEPS = {
+    "adamw": Step(pr.AdamW(), float32, float32),
+    "8_bits": Step(pr.AdamW(state_bits=8, master="extra8"), bfloat16, bfloat16),
+    "operations": Step(EveryOperation(), float16, float32),
+    "operations_float64": Step(EveryOperation(), float64, float64),
+    "16_bits": Step(pr.SGD(momentum=0.9, state_bits=16, master="extra16"), bfloat16, float32, True),
+    "reductions": Step(EveryReduction(), bfloat16, float16),
+    "sparse": Step(Standardised(state_bits=8, master="none"), float16, float32, rows=True),
+}
+ARCHITECTURES = (90, 80)
 if os.environ.get("PARAMREG_EVERY_KERNEL") == "1":
-    BUILDS = list(itertools.product(RULES, DTYPES))
+    BUILDS = list(itertools.product(STEPS, ARCHITECTURES))
 else:
-    BUILDS = list(zip(RULES, itertools.cycle(DTYPES)))
-    BUILDS += [("every_operation", DTYPES[1]), ("every_operation", DTYPES[3])]
+    BUILDS = list(zip(STEPS, itertools.cycle(ARCHITECTURES)))
 
 
 @pytest.fixture
 def build(monkeypatch):
-    """Gives the PTX of each launch that a step of a rule would make on that architecture."""
+    """Gives the kernel of each launch that a step would make on that architecture."""
 
-    def ptx_of(rule, dtype, grad_dtype, architecture):
+    def kernels_of(step, architecture):
         gpu = SimpleNamespace(
             get_current_device=lambda: f"sm_{architecture}",
             get_current_stream=lambda device: 0,
             get_current_target=lambda: triton.backends.compiler.GPUTarget("cuda", architecture, 32),
         )
         monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=gpu))
-        texts = []
+        kernels = []
 
         def launch(source, programs, arguments, device):
-            kernel = compiler.compiled(source)
-            built = kernel.warmup(*arguments, grid=(programs,), **compiler.OPTIONS)
+            built = compiler.compiled(source.text).warmup(
+                *arguments, grid=(programs,), num_warps=source.warps, **compiler.OPTIONS
+            )
             assert built.asm["cubin"] and f".target sm_{architecture}" in built.asm["ptx"]
-            texts.append(built.asm["ptx"])
+            kernels.append(built)
 
-        monkeypatch.setattr("paramreg.kernels.gpu.batches.launch", launch)
-        program, cpu = program_for(rule, dtype in HALF_DTYPES), torch.device("cpu")
-        if program.first is None:
-            trial._Trial(program, cpu, dtype, compute_dtype(dtype)).run(trial.TritonRowBatch, True)
-        if not program.row_wise:
-            trial._Trial(program, cpu, dtype, grad_dtype).run(trial.TritonBatch, False)
-        return texts
+        monkeypatch.setattr("paramreg.kernels.gpu.launchers.launch", launch)
+        kind = trial.TritonRowLauncher if step.rows else trial.TritonLauncher
+        trial.Trial(step.stages, torch.device("cpu"), step.grad_dtype, step.rows).run(kind)
+        return kernels
 
-    return ptx_of
+    return kernels_of
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize(("name", "dtypes"), BUILDS, ids=str)
-def test_kernels_compile_to_exact_and_ordered_arithmetic(build, name, dtypes, architecture):
-    texts = build(RULES[name], *dtypes, architecture)
-    assert len(texts) >= 3  # the norm, its totals and the update
+def test_the_steps_cover_every_operation_and_kind_of_tile():
+    writers = [writer for step in STEPS.values() for writer in step.writers()]
+    used = {node.op for writer in writers for node in writer.kernel.nodes}
+    others = "to_real", "rounded", "row_mean", "block_min", "block_max", "reduced"
+    assert used >= {*eager._OPERATIONS, *others}
+    kinds = {tiles.Elements, tiles.Blocks, tiles.Bands, tiles.TouchedRows}
+    assert set(map(type, writers)) == kinds
+
+
+@pytest.mark.parametrize(("name", "architecture"), BUILDS)
+def test_kernels_compile_to_exact_and_ordered_arithmetic(build, name, architecture):
+    kernels = build(STEPS[name], architecture)
+    assert len(kernels) >= 5  # the norm and its totals, and the update, for both alignments
     # The library's exp and log are built from such parts, and are exact enough all the same.
-    inexact = "" if name == "every_operation" else r"|fma\.|\.approx|\.ftz"
-    for text in texts:
-        assert not re.findall(rf"\batom\.|\bred\.|div\.full|(?:div|sqrt)\.approx{inexact}", text)
+    inexact = r"|(?:div|sqrt)\.approx|fma\.|\.approx|\.ftz" * (not name.startswith("operations"))
+    for kernel in kernels:
+        assert not re.findall(rf"\batom\.|\bred\.|div\.full{inexact}", kernel.asm["ptx"])
+
+
+def accesses(kernel, kind, shape):
+    return len(re.findall(rf"\b{kind}\.global\.{shape}\b", kernel.asm["ptx"]))
 
 
 def test_aligned_tensors_move_16_bytes_at_a_time(build):
-    update = build(RULES["adamw"], torch.float32, torch.float32, 90)[-1]
-    assert update.count("ld.global.v4.b32") == 4 and update.count("st.global.v4.b32") == 3
-    assert "div.rn.f32" in update and "sqrt.rn.f32" in update
+    update = build(STEPS["adamw"], 90)[-2]
+    assert (accesses(update, "ld", "v4.b32"), accesses(update, "st", "v4.b32")) == (4, 3)
+    assert "div.rn.f32" in update.asm["ptx"] and "sqrt.rn.f32" in update.asm["ptx"]
+
+
+def test_8_bit_adamw_is_one_trip_that_moves_8_elements_at_a_time(build):
+    update, _ = build(STEPS["8_bits"], 80)[3:]
+    # The gradient and the weights have 16 bits. The extra bits and both moments have 8.
+    assert (accesses(update, "ld", "v4.b32"), accesses(update, "st", "v4.b32")) == (2, 1)
+    assert (accesses(update, "ld", "v2.b32"), accesses(update, "st", "v2.b32")) == (3, 3)
+    assert update.metadata.shared < 256  # the blocks' ends may pass through it, but no tile

@@ -10,11 +10,12 @@ import torch
 
 import paramreg as pr
 from paramreg.optim import optimizer as optimizer_module
-from paramreg.optim.plan import Plan
+from paramreg.optim.launch_plan import LaunchPlan
+from tests.gpu.rules import EveryReduction
 from tests.optim.cases import give_gradients, model_of
 
 
-class DeferringPlan(Plan):
+class DeferringPlan(LaunchPlan):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.skips_on_device = True
@@ -22,16 +23,17 @@ class DeferringPlan(Plan):
 
 @pytest.fixture(params=["torch", "triton"])
 def start(request, device):
-    """Makes a model with one-pass, two-pass, whole-matrix and sparse rules, and its optimizer."""
+    """Makes a model with elementwise, reducing, matrix and sparse rules, and its optimizer."""
 
     def make(backend=request.param):
-        model = model_of(*(torch.linspace(-1, 1, 12, device=device).view(4, 3) for _ in range(5)))
+        model = model_of(*(torch.linspace(-1, 1, 12, device=device).view(4, 3) for _ in range(6)))
         pr.Registry.from_module(model).cast(torch.bfloat16, name="0")
         table = pr.RowWiseAdagrad(capacity_ratio=0.5, min_capacity=0, masked_out_value=0.0)
         policies = [
             pr.Policy(name="1", optimizer=pr.LAMB(lr=0.1)),
             pr.Policy(name="2", optimizer=pr.Muon(lr=0.1)),
             pr.Policy(name="3", optimizer=table),
+            pr.Policy(name="5", optimizer=EveryReduction()),
         ]
         rule = pr.AdamW(lr=pr.schedules.Linear(0.1, 0.01, steps=4))
         return model, pr.RegistryOptimizer(model, rule, policies, max_grad_norm=1, backend=backend)
@@ -53,7 +55,7 @@ def everything(model, optimizer):
 
 
 def test_a_skipped_first_step_writes_nothing(start, monkeypatch):
-    monkeypatch.setattr(optimizer_module, "Plan", DeferringPlan)
+    monkeypatch.setattr(optimizer_module, "LaunchPlan", DeferringPlan)
     model, optimizer = start()
     step(model, optimizer, 0, math.inf)
     assert optimizer._unconfirmed and optimizer.last_step.skipped
@@ -65,7 +67,7 @@ def test_a_run_with_skipped_steps_equals_one_without_them(start, monkeypatch):
     for number in range(2):
         step(*expected, number)
 
-    monkeypatch.setattr(optimizer_module, "Plan", DeferringPlan)
+    monkeypatch.setattr(optimizer_module, "LaunchPlan", DeferringPlan)
     model, optimizer = start()
     step(model, optimizer, 0)
     step(model, optimizer, 7, math.nan)

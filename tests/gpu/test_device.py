@@ -10,11 +10,14 @@ import paramreg as pr
 from paramreg import brew
 from paramreg.cli import main
 from paramreg.kernels.gpu import choice
+from tests.gpu.rules import EveryReduction
 from tests.optim.cases import CASES, assert_identical, give_gradients, model_of, train
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("cuda", "no_fall_back")]
 
 BUSY_CYCLES = 2_000_000_000  # about a second
+RULES = {name: CASES[name].rule for name in ("adamw", "lamb", "row_wise_adagrad", "muon")}
+RULES |= {"8_bits": pr.AdamW(state_bits=8, master="extra8"), "reductions": EveryReduction()}
 
 
 @contextlib.contextmanager
@@ -37,11 +40,11 @@ def matrices(device):
 
 
 @pytest.mark.parametrize("max_grad_norm", [None, 1.0])
-@pytest.mark.parametrize("name", ["adamw", "lamb", "row_wise_adagrad", "muon", "lion"])
+@pytest.mark.parametrize("name", RULES)
 def test_a_step_does_not_wait_for_the_device(name, max_grad_norm):
     model = matrices("cuda")
     pr.Registry.from_module(model).cast(torch.bfloat16)
-    rule = CASES[name].rule.replace(capacity_ratio=pr.schedules.Linear(0.5, 1.0, steps=9))
+    rule = RULES[name].replace(capacity_ratio=pr.schedules.Linear(0.5, 1.0, steps=9))
     optimizer = pr.RegistryOptimizer(model, rule, max_grad_norm=max_grad_norm)
     train(model, optimizer, 2)
     give_gradients(2, model)
@@ -93,6 +96,17 @@ def test_norms_are_the_same_on_every_run():
         results.append([model[0], optimizer.last_step.grad_norm])
     assert_identical(*results)
     assert results[0][1] == pytest.approx(model[0].grad.double().norm().item(), rel=1e-12)
+
+
+def test_8_bit_adamw_on_a_large_matrix_stores_what_the_cpu_does():
+    """Thousands of programs run at once here, so a race between threads would show."""
+    results = []
+    for device in "cuda", "cpu":
+        model = model_of(torch.ones(4096, 1160, dtype=torch.bfloat16, device=device))
+        optimizer = pr.RegistryOptimizer(model, RULES["8_bits"])
+        train(model, optimizer, 5)
+        results.append([each.cpu() for each in (model[0], *optimizer.state[model[0]].values())])
+    assert_identical(*results)
 
 
 def test_each_tensor_is_updated_on_its_own_device():

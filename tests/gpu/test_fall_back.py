@@ -10,7 +10,6 @@ import paramreg as pr
 from paramreg.errors import ConfigError
 from paramreg.kernels import backends
 from paramreg.kernels.gpu import choice
-from paramreg.kernels.program import program_for
 from tests.optim.cases import assert_identical, give_gradients, model_of, train
 
 
@@ -23,7 +22,7 @@ def first_use(monkeypatch):
 
 
 def start(backend):
-    """The first unit's kernels work unless all are broken; only LAMB's takes a square root."""
+    """The first parameter's kernels work unless all are broken; only LAMB's takes a square root."""
     model = model_of(torch.ones(2, 3), torch.ones(5), torch.ones(4, dtype=torch.float64))
     policies = [pr.Policy(name="0", optimizer=pr.SGD(lr=0.1))]
     return model, pr.RegistryOptimizer(model, pr.LAMB(lr=0.1), policies, backend=backend)
@@ -31,15 +30,15 @@ def start(backend):
 
 def without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    for name in "trial", "batches", "compiler", "primitives":
+    for name in "trial", "launchers", "compiler", "primitives":
         monkeypatch.delitem(sys.modules, f"paramreg.kernels.gpu.{name}", raising=False)
 
 
 def writing_sqrt_as(template):
     def patch(monkeypatch):
-        from paramreg.kernels.gpu import source
+        from paramreg.kernels.gpu import arithmetic
 
-        monkeypatch.setitem(source._FLOAT32_OPERATIONS, "sqrt", template)
+        monkeypatch.setitem(arithmetic._FLOAT32_OPERATIONS, "sqrt", template)
 
     return patch
 
@@ -76,6 +75,16 @@ def test_the_warning_precedes_every_write(fault, cause, monkeypatch):
     assert not any(value.any() for state in optimizer.state.values() for value in state.values())
 
 
+def test_a_fault_in_storing_narrow_values_is_found(monkeypatch):
+    from paramreg.kernels.gpu import arithmetic
+
+    monkeypatch.setitem(arithmetic._FLOAT32_OPERATIONS, "to_word", "{}.to(tl.int32) + 65536")
+    model = model_of(torch.ones(64, 64))
+    optimizer = pr.RegistryOptimizer(model, pr.SGD(momentum=0.9, state_bits=8), backend="triton")
+    with pytest.warns(RuntimeWarning, match="differs from the torch backend's"):
+        train(model, optimizer, 1)
+
+
 def test_running_out_of_memory_is_not_held_against_triton(monkeypatch):
     from paramreg.kernels.gpu import uploads
 
@@ -110,5 +119,4 @@ def test_cpu_tensors_need_the_interpreter(monkeypatch):
     ("device", "name"), [("cuda:1", "triton"), ("cpu", "numba"), ("mps", "torch")]
 )
 def test_auto_picks_by_device(device, name):
-    program = program_for(pr.SGD(), has_master=False)
-    assert backends.backend_for("auto", torch.device(device), program).name == name
+    assert backends.backend_for("auto", torch.device(device)).name == name

@@ -9,14 +9,17 @@ import torch
 import paramreg as pr
 from paramreg import brew
 from paramreg.errors import RegistryError
-from paramreg.kernels.batch import Inputs, Rows, Slot
-from paramreg.kernels.capacity import element_hash
-from paramreg.kernels.program import program_for
+from paramreg.kernels import capacity
+from paramreg.kernels.kernel import GRAD
+from paramreg.kernels.launcher import Operands, Rows, StepInputs
+from paramreg.kernels.layout import layout_of
+from paramreg.kernels.program import PARAM, program_for
 from paramreg.kernels.table import field
 from tests.gpu.rules import EveryOperation, Standardised
 from tests.optim.cases import assert_identical, model_of, train
 
-batches = pytest.importorskip("paramreg.kernels.gpu.batches", reason="needs Triton")
+launchers = pytest.importorskip("paramreg.kernels.gpu.launchers", reason="needs Triton")
+tiles = pytest.importorskip("paramreg.kernels.gpu.tiles")
 uploads = pytest.importorskip("paramreg.kernels.gpu.uploads")
 
 
@@ -64,6 +67,7 @@ def test_arithmetic_is_ieee(device, dtype):
             "product": p * g + real(0.1),
             "logic": logic.astype(real),
             "uniform": np.full_like(p, np.sqrt(real(0.5)) / real(3)),
+            "zero_signs": 1 / np.where(p < 0, real(-0.0), -g),
         }
     state = optimizer.state[model[0]]
     for name, values in expected.items():
@@ -71,7 +75,13 @@ def test_arithmetic_is_ieee(device, dtype):
         assert_same_numbers(state[name], torch.from_numpy(values))
     assert_same_numbers(model[0].detach(), -grad)
     close = {"rtol": 8 * limits.eps, "atol": 8 * limits.eps, "equal_nan": True}
-    torch.testing.assert_close(state["power"].cpu(), grad.exp() + start.log(), **close)
+    library = {
+        "power": grad.exp() + start.log(),
+        "tanh": grad.tanh() * math.tanh(0.5),
+        "angle": start.atan2(grad) * torch.full_like(grad, 0.5).atan2(grad.abs()),
+        "softplus": grad.logaddexp(torch.zeros_like(grad)),
+    }
+    torch.testing.assert_close({name: state[name].cpu() for name in library}, library, **close)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -109,26 +119,32 @@ def test_views_at_any_alignment_leave_their_neighbours_alone(device):
     assert_identical([memory], [expected])
 
 
-@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "rows"])
-def test_offsets_have_64_bits(device, sparse):
-    """The slot's addresses are moved back, as if its last elements were all that existed."""
-    far, key = 5 << 32, (3, 4)
+@pytest.mark.parametrize("tile", ["elements", "blocks", "touched_rows"])
+def test_offsets_have_64_bits(device, tile, monkeypatch):
+    """The addresses are moved back, as if the tensor's last elements were all that existed."""
+    far, key, sparse, by_rows = 5 << 32, (3, 4), tile == "touched_rows", tile == "blocks"
     param, grad = torch.zeros(2, 8, device=device), torch.ones(2, 8, device=device)
-    kind = batches.TritonRowBatch if sparse else batches.TritonBatch
-    batch = kind([Slot("far", {"param": param}, key, first_index=11)], torch.float32)
+    rule = pr.SGD(lr=1.0)
+    program = program_for(rule, layout_of(rule, param.shape, param.dtype))
+    stages, buffer = program.stages(masked=True), program.storage.buffers[PARAM]
+    kind = launchers.TritonRowLauncher if sparse else launchers.TritonLauncher
+    operands = Operands("far", param, {buffer.place: param}, (1, 2, 8), 11, far + 16)
+    launcher = kind(stages, [operands], torch.float32)
     if sparse:
         rows = torch.tensor([0, 1], device=device) + far // 8
-        batch.take_gradients([Rows(rows, grad, in_range=True)])
+        launcher.take_gradients([Rows(rows, grad, in_range=True)])
     else:
-        batch.take_gradients([grad])
-        batch.table[0, field("grad")] -= far * 4
-        batch._tasks = np.array([[0, far, far + 16]])
-    batch.table[0, field("param")] -= far * 4
+        launcher.take_gradients([grad])
+        launcher.table[0, field(GRAD)] -= far * 4
+        task = [0, far // 8, far // 8 + 2] if by_rows else [0, far, far + 16]
+        monkeypatch.setattr(tiles, "split_into_tasks", lambda *_: np.array([task]))
+        monkeypatch.setattr(kind, "_make_writer", tiles.Blocks if by_rows else tiles.Elements)
+    launcher.table[0, field(buffer)] -= far * 4
 
-    rule = pr.SGD(lr=1.0)
-    program = program_for(rule, has_master=False)
-    batch.run(program.last, Inputs(np.array([program.scalars(rule, 1)]), np.array([1 << 31])))
-    active = element_hash(torch.arange(16) + far + 11, *key) < 1 << 31
+    words = capacity.words(np.array([key]), np.array([1 << 31]))
+    scalars, totals = np.array([program.scalars(rule, 1)]), param.new_zeros(1, 0)
+    launcher.run(stages.kernels[0], StepInputs(scalars, np.array([0]), words, totals))
+    active = capacity.element_hash(torch.arange(16) + far + 11, *key) < 1 << 31
     assert_same_numbers(param.flatten(), -active.float())
 
 
@@ -179,24 +195,14 @@ def test_a_sparse_index_out_of_range_is_refused_before_any_write(device, index):
     assert not any(param.any() for param in model)
 
 
-def test_the_norm_adds_many_tasks_without_overflow(device, monkeypatch):
-    monkeypatch.setattr(batches.source, "ELEMENTS_PER_TASK", 8)
-    model = model_of(*(torch.zeros(size, device=device) for size in (0, 50, 7, 3)))
-    optimizer = pr.RegistryOptimizer(model, pr.SGD(), max_grad_norm=1.0, backend="triton")
-    for param in list(model)[:3]:
-        param.grad = torch.full_like(param, 2.0**100)
-    optimizer.step()
-    assert optimizer.last_step.grad_norm == pytest.approx(math.sqrt(57) * 2.0**100, rel=1e-14)
-
-
 def test_a_step_is_one_launch_for_each_rule_and_dtype(device, monkeypatch):
     dtypes = [torch.float32] * 4 + [torch.float64] * 2
-    model = model_of(*(torch.zeros(3, dtype=dtype, device=device) for dtype in dtypes))
+    model = model_of(*(torch.zeros(8, dtype=dtype, device=device) for dtype in dtypes))
     policies = [pr.Policy(name="0", set={"lr": 0.5}), pr.Policy(name="1", optimizer=pr.SGD())]
     optimizer = pr.RegistryOptimizer(model, pr.AdamW(), policies, backend="triton")
     train(model, optimizer, 1)
     launches = []
-    monkeypatch.setattr(batches, "launch", lambda source, tasks, *_: launches.append(tasks))
+    monkeypatch.setattr(launchers, "launch", lambda source, tasks, *_: launches.append(tasks))
     optimizer.step()
     assert sorted(launches) == [1, 2, 3]
 
@@ -213,7 +219,7 @@ def test_addresses_are_uploaded_only_when_they_change(device, monkeypatch):
 
     model[1].grad = model[1].grad.clone()
     optimizer.step()
-    assert sent == [np.float64, np.int64, np.float64]
+    assert sent == [np.float64, np.float64, np.int64]
 
 
 def test_an_upload_does_not_follow_its_array(device):

@@ -26,7 +26,7 @@ _OPERATIONS = {
     "word_max": "tl.maximum({}, {})",
     "bits": "{}.to(tl.int32, bitcast=True)",
     "from_bits": "{}.to(tl.float32, bitcast=True)",
-    "to_real": "{}.to(tl.float32)",
+    "to_real": "{}.to({real})",
     "to_word": "{}.to(tl.int32)",
 }
 # In float32, the plain forms of these are the hardware's approximations.
@@ -39,7 +39,8 @@ def type_name(dtype: torch.dtype) -> str:
 
 
 def operation(op: str, real: torch.dtype, *arguments: str) -> str:
-    return (_FLOAT32_OPERATIONS if real == torch.float32 else _OPERATIONS)[op].format(*arguments)
+    templates = _FLOAT32_OPERATIONS if real == torch.float32 else _OPERATIONS
+    return templates[op].format(*arguments, real=type_name(real))
 
 
 def is_comparison(node: Expr) -> bool:

@@ -1,11 +1,13 @@
 """Turning source into a kernel, and launching it: on a GPU, or in Triton's interpreter."""
 
 import ast
+import contextlib
+import dataclasses
 import functools
 import hashlib
 import inspect
 import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,7 +31,8 @@ if torch.version.hip is None:
 def launch(source: Source, programs: int, arguments: Sequence[Any], device: torch.device) -> None:
     """Queue that many programs on the device's current stream. On a CPU, interpret them."""
     if device.type == "cpu":
-        with np.errstate(all="ignore"):  # lanes beyond a tensor's end divide zero by zero
+        # Lanes beyond a tensor's end divide zero by zero.
+        with np.errstate(all="ignore"), _without_overflow_checks():
             interpreted(source.text)[programs,](*arguments)
     else:
         with torch.cuda.device(device):
@@ -64,6 +67,19 @@ def interpreted(source: str) -> Any:
         "range": _interpreted_range,
     }
     return InterpretedFunction(_define(source, names))
+
+
+@contextlib.contextmanager
+def _without_overflow_checks() -> Iterator[None]:
+    """The interpreter ignores a launch's options, and these checks slow every integer operation."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    usual = builder.options
+    builder.options = dataclasses.replace(usual, sanitize_overflow=False)
+    try:
+        yield
+    finally:
+        builder.options = usual
 
 
 def _on_interpreted(function: Callable[..., np.ndarray]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """The Triton backend's two kinds of launcher."""
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -17,33 +17,37 @@ from paramreg.kernels.stages import Stages
 from paramreg.kernels.table import TableLauncher, field, split_into_tasks
 
 
-class _Tasks(NamedTuple):
-    """Rows of (tensor, start, stop), and the row at which each tensor's begin, then their end."""
+class _Tasks:
+    """The tasks of a launch.
 
-    rows: np.ndarray
-    firsts: np.ndarray
+    Attributes:
+        rows: Of (tensor, start, stop). Those of the tensors that are ``ahead`` come first.
+        spans: For each tensor, a row of (tensor, its first row, the row after its last).
+    """
 
-    @classmethod
-    def of(cls, rows: np.ndarray, tensors: int) -> "_Tasks":
-        rows.flags.writeable = False  # so that it is never compared with its upload
-        return cls(rows, rows[:, 0].searchsorted(np.arange(tensors + 1)))
+    def __init__(self, rows: np.ndarray, ahead: np.ndarray) -> None:
+        self.ahead, self.rows = ahead, rows[np.argsort(~ahead[rows[:, 0]], kind="stable")]
+        self.counts = np.bincount(rows[:, 0], minlength=len(ahead))
+        ends = np.cumsum(self.counts * ahead)
+        ends = np.where(ahead, ends, ends[-1] + np.cumsum(self.counts * ~ahead))
+        self.spans = np.column_stack([np.arange(len(ahead)), ends - self.counts, ends])
+        self.rows.flags.writeable = self.spans.flags.writeable = False  # uploads then trust them
 
-    def covering(self, working: np.ndarray) -> range:
-        """The rows from the first working tensor's to the last one's."""
-        chosen = np.flatnonzero(working)
-        return range(self.firsts[chosen[0]], self.firsts[chosen[-1] + 1])
+    def covering(self, chosen: np.ndarray) -> range:
+        """The rows from the first chosen tensor's to the last one's."""
+        spans = self.spans[chosen & (self.counts > 0)]
+        return range(int(spans[0, 1]), int(spans[-1, 2])) if len(spans) else range(0)
 
 
 class _Code:
     """The sources of one kernel's launches."""
 
     def __init__(self, writer: Writer) -> None:
-        kernel, self.writer, self.main = writer.kernel, writer, writer.source()
+        kernel, self.writer = writer.kernel, writer
+        self.aligned, self.general = writer.source(aligned=True), writer.source(aligned=False)
+        self.totals = sums.totals_source(kernel)
+        self.column_sums = sums.column_sums_source(kernel, writer.tile[0])
         self.reads_scalars = any(node.op == "scalar" for node in kernel.nodes)
-        self.totals = sums.totals_source(kernel) if kernel.totals else None
-        self.column_sums = None
-        if kernel.column_sums:
-            self.column_sums = sums.column_sums_source(kernel, writer.tile[0])
 
 
 class TritonLauncher(TableLauncher):
@@ -56,7 +60,7 @@ class TritonLauncher(TableLauncher):
         self._device = operands[0].param.device
         self._uploads = Uploads(self._device)
         self._code: dict[Kernel, _Code] = {}
-        self._tasks: dict[Hashable, _Tasks] = {}
+        self._tasks: dict[Kernel, _Tasks] = {}
         self._entries: Tensor | None = None
 
     def run(self, kernel: Kernel, inputs: StepInputs) -> None:
@@ -65,39 +69,53 @@ class TritonLauncher(TableLauncher):
             return
         if kernel not in self._code:
             self._code[kernel] = _Code(self._make_writer(kernel, self.grad_dtype))
-        code, table = self._code[kernel], self.table
-        tasks = self._known_tasks(kernel, lambda: code.writer.tasks(table, self.counts(kernel)))
-        programs = tasks.covering(working)
-        band_sizes = np.diff(tasks.firsts) * table[:, field("width")] * len(kernel.column_sums)
-        arguments = self._arguments(code, inputs, len(programs), band_sizes * working)
-
-        self._launch(code.main, tasks.rows, programs, arguments)
-        if code.totals is not None:
-            ends = tasks.firsts - programs.start
-            spans = np.column_stack([np.arange(len(table)), ends[:-1], ends[1:]])[working]
-            self._launch(code.totals, spans, range(len(spans)), arguments)
-        if code.column_sums is not None:
-            counts = table[:, field("matrices")] * table[:, field("width")]
-            columns = self._known_tasks(
-                "columns", lambda: split_into_tasks(counts, sums.COLUMNS_PER_TASK)
-            )
-            self._launch(code.column_sums, columns.rows, columns.covering(working), arguments)
-
-    def _known_tasks(self, key: Hashable, cut: Callable[[], np.ndarray]) -> _Tasks:
-        if key not in self._tasks:
-            self._tasks[key] = _Tasks.of(cut(), len(self.table))
-        return self._tasks[key]
-
-    def _arguments(
-        self, code: _Code, inputs: StepInputs, programs: int, band_sizes: np.ndarray
-    ) -> list[Tensor]:
-        """The tensors that ``writer`` lists, from ``table`` to ``bands``."""
-        kernel, current = code.writer.kernel, self._uploads.current
         for buffer in (*kernel.buffers, *kernel.column_sums):
             if buffer.place in inputs.temporaries:
                 self.set_addresses(field(buffer), inputs.temporaries[buffer.place])
+        code = self._code[kernel]
+        tasks = self._tasks_of(code.writer, working)
+        arguments = self._arguments(code, tasks, inputs)
+        table, _, numbers, _, totals, *_ = arguments
+        strides = [each.shape[1] for each in (table, numbers, totals)]
+
+        def start(source: Source, name: str, rows: np.ndarray, span: range) -> None:
+            if span:
+                sent = self._uploads.current((kernel, name), rows)
+                launch(source, len(span), (sent, *arguments, span.start, *strides), self._device)
+
+        start(code.aligned, "tasks", tasks.rows, tasks.covering(working & tasks.ahead))
+        start(code.general, "tasks", tasks.rows, tasks.covering(working & ~tasks.ahead))
+        if kernel.totals:
+            first, last = np.flatnonzero(working)[[0, -1]].tolist()
+            start(code.totals, "spans", tasks.spans, range(first, last + 1))
+        if kernel.column_sums:
+            columns = self._column_tasks
+            start(code.column_sums, "columns", columns.rows, columns.covering(working))
+
+    def _tasks_of(self, writer: Writer, working: np.ndarray) -> _Tasks:
+        """A kernel's tasks, with those of aligned tensors ahead. They are kept while that holds."""
+        kernel, counts = writer.kernel, self.counts(writer.kernel)
+        aligned, known = writer.are_aligned(self.table, counts), self._tasks.get(kernel)
+        if known is None or (known.ahead != aligned)[working].any():
+            aligned = aligned if known is None else np.where(working, aligned, known.ahead)
+            self._tasks[kernel] = _Tasks(writer.tasks(self.table, counts), aligned)
+        return self._tasks[kernel]
+
+    @functools.cached_property
+    def _column_tasks(self) -> _Tasks:
+        counts = self.table[:, field("matrices")] * self.table[:, field("width")]
+        return _Tasks(split_into_tasks(counts, sums.COLUMNS_PER_TASK), counts >= 0)
+
+    def _arguments(self, code: _Code, tasks: _Tasks, inputs: StepInputs) -> list[Tensor]:
+        """The tensors that ``writer`` lists, from ``table`` to ``bands``."""
+        kernel, current, working = (
+            code.writer.kernel,
+            self._uploads.current,
+            self.working_on(inputs),
+        )
+        bands = working * tasks.counts * self.table[:, field("width")] * len(kernel.column_sums)
         # Words change with each step, so they travel with the scalars and not with the addresses.
-        columns = [self.working_on(inputs), np.cumsum(band_sizes) - band_sizes]
+        columns = [working, np.cumsum(bands) - bands]
         columns += [inputs.words[name].astype(np.int32) for name in kernel.words]
         columns += [inputs.scalars[inputs.scalar_rows]] if code.reads_scalars else []
         numbers = current((kernel, "numbers"), np.column_stack(columns).astype(np.float64))
@@ -110,20 +128,9 @@ class TritonLauncher(TableLauncher):
         # An argument that the kernel ignores still needs its type.
         entries = table if self._entries is None else self._entries
         totals = inputs.totals if inputs.totals.numel() else numbers
-        sizes = programs * len(kernel.totals), int(band_sizes.sum())
+        sizes = len(tasks.rows) * len(kernel.totals), int(bands.sum())
         scratch = [numbers.new_empty(size) if size else numbers for size in sizes]
         return [table, entries, numbers, factor, totals, *scratch]
-
-    def _launch(
-        self, source: Source, tasks: np.ndarray, programs: range, arguments: list[Tensor]
-    ) -> None:
-        if programs:
-            table, _, numbers, _, totals, *_ = arguments
-            lengths = (each.shape[1] for each in (table, numbers, totals))
-            sent = self._uploads.current(id(source), tasks)
-            launch(
-                source, len(programs), (sent, *arguments, programs.start, *lengths), self._device
-            )
 
 
 class TritonRowLauncher(TritonLauncher):

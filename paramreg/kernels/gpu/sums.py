@@ -12,7 +12,7 @@ _BANDS_AT_ONCE = TILE // COLUMNS_PER_TASK
 
 
 def totals_source(kernel: Kernel) -> Source:
-    """A task is one tensor, with the range of the programs that have worked on it."""
+    """A task is one tensor, with the range of its tasks in the kernel's own launches."""
     lines, totals = Lines(), kernel.totals
     with lines.task():
         for total in totals:

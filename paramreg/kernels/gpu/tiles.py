@@ -8,7 +8,7 @@ import torch
 
 from paramreg.kernels.gpu import arithmetic
 from paramreg.kernels.gpu.arithmetic import type_name
-from paramreg.kernels.gpu.writer import FIRST_BAND, TILE, Writer, in_eights
+from paramreg.kernels.gpu.writer import FIRST_BAND, TILE, Writer
 from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS, GRAD, Buffer, Kernel
 from paramreg.kernels.table import field, split_into_tasks
 from paramreg.rules.expression import Expr, Per, in_order
@@ -34,10 +34,10 @@ class Elements(Writer):
     def tasks(self, table: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return split_into_tasks(counts, TILES_PER_TASK * TILE)
 
-    def visit_tiles(self, aligned: bool) -> None:
+    def visit_tiles(self) -> None:
         with self.lines.under(f"for offset in range(0, (stop - start).to(tl.int32), {TILE}):"):
             self.lines.add(
-                f"at = {in_eights('start', aligned)} + (tl.arange(0, {TILE}) + offset)",
+                f"at = {self.in_eights('start')} + (tl.arange(0, {TILE}) + offset)",
                 "inside = at < length",
             )
             self.update_tile()
@@ -52,7 +52,7 @@ class Blocks(Writer):
         blocks = counts * -(-table[:, field("width")] // BLOCK)
         return split_into_tasks(blocks, TILES_PER_TASK * self.tile[0])
 
-    def visit_tiles(self, aligned: bool) -> None:
+    def visit_tiles(self) -> None:
         lines, height = self.lines, self.tile[0]
         lines.add(f"per_row = (width + {BLOCK - 1}) // {BLOCK}")
         with lines.under(f"for offset in range(0, (stop - start).to(tl.int32), {height}):"):
@@ -135,7 +135,7 @@ class Bands(_WholeRows):
         bands = table[:, field("matrices")] * self.per_matrix(table)
         return split_into_tasks(bands * np.sign(counts), 1)
 
-    def visit_tiles(self, aligned: bool) -> None:
+    def visit_tiles(self) -> None:
         height = self.tile[0]
         self.lines.add(
             f"per_matrix = (height + {height - 1}) // {height}",
@@ -166,7 +166,7 @@ class TouchedRows(_WholeRows):
     def tasks(self, table: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return split_into_tasks(table[:, field("entries")], self.tile[0])
 
-    def visit_tiles(self, aligned: bool) -> None:
+    def visit_tiles(self) -> None:
         lines = self.lines
         lines.read_fields("order", "sources", "weights")
         lines.add(

@@ -16,16 +16,17 @@ from paramreg.kernels.layout import HALF_DTYPES
 from paramreg.kernels.stages import Stages
 from paramreg.rules.expression import Expr, Per, in_order
 
-# The first has rows of whole vectors and two blocks, and is masked. The second has neither.
+# The first is aligned and masked, and its rows have two blocks. The second is none of these.
+# So each of a kernel's two sources is launched, whatever it counts.
 _VIEWS = ((2, 3, BLOCK + 8), (1, 6, 7))
 _THRESHOLDS = (capacity.EVERY_HASH // 2, capacity.EVERY_HASH)
 
 # Weights and state are so small and alike that a variance made from them is positive.
 _LOW, _HIGH = 0.5, 0.7
 _WORDS = {
-    torch.int8: (1, 255),  # the codes of a block without signs, or extra bits
+    torch.int8: (1, 200),  # such values as codes of a block without signs, or extra bits
     torch.int16: (0x3F00, 0x3F33),  # that range in bfloat16, a float16 below 2, or extra bits
-    torch.int32: (0x3F333F00, 0x3F333F08),  # the ends of a block with that range
+    torch.int32: (0x3F403F00, 0x3F403F01),  # the ends of a block that spans 0.5 to 0.75
 }
 # Where the backends round a real differently, a narrow value moves by a whole step.
 _LEAST_EQUAL_SHARE = 0.75
@@ -123,10 +124,11 @@ class Trial:
         count = len(_VIEWS)
         scalars = max((node.label + 1 for node in self._nodes if node.op == "scalar"), default=0)
         keys = self._random.integers(capacity.EVERY_HASH, size=(count, 2))
+        words = capacity.words(keys, np.array(_THRESHOLDS)) | Noise.words(keys, np.arange(count))
         return StepInputs(
             self._random.uniform(0.2, 0.8, (count, scalars)),
             np.arange(count),
-            capacity.words(keys, np.array(_THRESHOLDS)) | Noise.words(keys, np.arange(count)),
+            words | {"width": np.array(_VIEWS)[:, 2]},
             torch.zeros(count, totals, dtype=torch.float64, device=self._device),
             factor=0.75,
         )

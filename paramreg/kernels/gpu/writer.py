@@ -8,7 +8,7 @@ Every kernel takes the same arguments, and ignores those that it has no use for:
     numbers     float64, for each tensor ``WORKS``, ``FIRST_BAND``, ``Kernel.words`` and its scalars
     factor      one float64, on all gradients; if it is NaN, nothing is written
     totals      ``StepInputs.totals``
-    partials    float64, for each program its part of the kernel's totals
+    partials    float64, for each task its part of the kernel's totals
     bands       float64, for each band of rows its part of the column sums
 
 and then ``first_task``, and the row lengths of ``table``, ``numbers`` and ``totals``.
@@ -82,8 +82,8 @@ class Lines:
     def task(self) -> Iterator[None]:
         """Read the program's task. What is written inside runs only if there is work to do."""
         self.add(
-            "program = tl.program_id(0).to(tl.int64)",
-            "task = tasks + (first_task + program) * 3",
+            "number = tl.program_id(0).to(tl.int64) + first_task",
+            "task = tasks + number * 3",
             "tensor = tl.load(task)",
             "start = tl.load(task + 1)",
             "stop = tl.load(task + 2)",
@@ -138,7 +138,6 @@ class Writer(ABC):
 
     def __init__(self, kernel: Kernel, grad_dtype: torch.dtype) -> None:
         self.kernel, self.real, self._grad_dtype = kernel, kernel.real, grad_dtype
-        self.lines = Lines()
         # Nodes that compute the same thing share a variable.
         self.name: dict[Expr, str] = {}
         names: dict[tuple[str, ...], str] = {}
@@ -151,39 +150,45 @@ class Writer(ABC):
         """The tasks of a launcher with this ``table``, and these ``TableLauncher.counts``."""
 
     @abstractmethod
-    def visit_tiles(self, aligned: bool) -> None:
-        """Write a task's loops. ``length`` has the value of ``length_name``."""
+    def visit_tiles(self) -> None:
+        """Write a task's loops. ``length`` is that of a contiguous run of elements."""
 
-    def source(self) -> Source:
+    def are_aligned(self, table: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Which tensors have runs of elements that begin at 16 bytes and hold a multiple of 8."""
+        lengths = table[:, field("width")] if self.length_name == "width" else counts
+        addresses = table[:, [field(b) for b in self.kernel.buffers if b.per == Per.ELEMENT]]
+        return (lengths % 8 == 0) & (addresses % 16 == 0).all(1)
+
+    def source(self, aligned: bool) -> Source:
+        """The kernel for any tensors, or the faster one for those that ``are_aligned``.
+
+        One kernel with a branch for each would need the registers of the slower.
+        """
+        self.lines, self._aligned = Lines(), aligned
         lines, kernel = self.lines, self.kernel
         with lines.task():
-            lines.read_fields("first_index", "full_size", "height", "width")
+            if self.length_name == "width":
+                lines.read_fields("height", "width")
+            if any(node.op == "index" for node in kernel.nodes):
+                lines.read_fields("first_index")
             for buffer in kernel.buffers:
-                lines.add(f"address{buffer.place} = tl.load(fields + {field(buffer)})")
-                if buffer.per != Per.ELEMENT:
-                    lines.add(f"buffer{buffer.place} = {self._pointer(buffer)}")
+                kind = f"tl.pointer_type({type_name(self._dtype_of(buffer))})"
+                pointer = f"tl.load(fields + {field(buffer)}).to({kind})"
+                if aligned and buffer.per == Per.ELEMENT:
+                    pointer = f"tl.multiple_of({pointer}, 16)"
+                lines.add(f"buffer{buffer.place} = {pointer}")
+            lines.add(f"length = {self.in_eights(self.length_name)}")
             self.compute(node for node in kernel.nodes if node.per in _UNIFORM)
-            # Threads move 16 bytes at a time only where the compiler is told that they can.
-            by_element = [buffer for buffer in kernel.buffers if buffer.per == Per.ELEMENT]
-            odd = [f"({self.length_name} & 7)", *(f"(address{b.place} & 15)" for b in by_element)]
-            with lines.under(f"if ({' | '.join(odd)}) == 0:"):
-                self._work(by_element, aligned=True)
-            with lines.under("else:"):
-                self._work(by_element, aligned=False)
+            for total in kernel.totals:
+                lines.start_total(total, self.tile)
+            self.visit_tiles()
+            for k, total in enumerate(kernel.totals):
+                lines.store_total(total, f"partials + number * {len(kernel.totals)} + {k}")
         return Source(lines.text(), self._warps())
 
-    def _work(self, by_element: list[Buffer], aligned: bool) -> None:
-        lines, totals = self.lines, self.kernel.totals
-        for buffer in by_element:
-            pointer = self._pointer(buffer)
-            hinted = f"tl.multiple_of({pointer}, 16)" if aligned else pointer
-            lines.add(f"buffer{buffer.place} = {hinted}")
-        lines.add(f"length = {in_eights(self.length_name, aligned)}")
-        for total in totals:
-            lines.start_total(total, self.tile)
-        self.visit_tiles(aligned)
-        for k, total in enumerate(totals):
-            lines.store_total(total, f"partials + program * {len(totals)} + {k}")
+    def in_eights(self, name: str) -> str:
+        """A variable's value. For aligned tensors, the compiler sees that it is a multiple of 8."""
+        return f"({name} >> 3) * 8" if self._aligned else name
 
     def _warps(self) -> int:
         """A thread gets 8 elements if one store can hold them, and else 4.
@@ -191,13 +196,11 @@ class Writer(ABC):
         With more, Triton would pass the values through shared memory on their way to the store.
         """
         sizes = [buffer.item_bytes for buffer in self.kernel.stores if buffer.per == Per.ELEMENT]
-        return min(math.prod(self.tile) // (32 * (8 if max(sizes, default=0) <= 2 else 4)), 8)
+        per_thread = 8 if self._aligned and max(sizes, default=0) <= 2 else 4
+        return min(math.prod(self.tile) // (32 * per_thread), 8)
 
     def _dtype_of(self, buffer: Buffer) -> torch.dtype:
         return buffer.dtype or self._grad_dtype
-
-    def _pointer(self, buffer: Buffer) -> str:
-        return f"address{buffer.place}.to(tl.pointer_type({type_name(self._dtype_of(buffer))}))"
 
     def compute(self, results: Iterable[Expr]) -> None:
         """Define these values. Loads come first, so that all of them are in flight together."""
@@ -266,15 +269,11 @@ class Writer(ABC):
             case "factor":
                 wide = "scale"
             case "reduced":
-                finish = {"norm": "tl.sqrt({})", "mean": "({} / full_size.to(tl.float64))"}
+                size = f"tl.load(fields + {field('full_size')}).to(tl.float64)"
+                finish = {"norm": "tl.sqrt({})", "mean": f"({{}} / {size})"}
                 wide = finish.get(label.op, "{}").format(f"tl.load(own_totals + {label.position})")
             case _:
                 text = arithmetic.operation(node.op, self.real, *arguments)
                 of_scalars = arithmetic.is_comparison(node) and node.per in _UNIFORM
                 return arithmetic.as_condition(text) if of_scalars else text
         return arithmetic.widened(wide, torch.float64, self.real)
-
-
-def in_eights(name: str, aligned: bool) -> str:
-    """A variable's value. If it is ``aligned``, the compiler sees that it is a multiple of 8."""
-    return f"({name} >> 3) * 8" if aligned else name
