@@ -9,7 +9,10 @@ import torch
 from benchmarks import peers
 
 ANY_DEVICE = ("dense", "memory", "sparse", "training_step")
-CPU_ONLY = ("startup", "ranks", "text")
+CPU_ONLY = (
+    *("formats", "footprint", "startup", "text", "streams"),
+    *("ranks", "sharding", "sharded_step"),
+)
 
 
 def main() -> None:
@@ -17,7 +20,7 @@ def main() -> None:
     known = ANY_DEVICE + CPU_ONLY
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(known)}")
     parser.add_argument("--device", default="cpu", type=torch.device)
-    parser.add_argument("--install-peers", action="store_true", help="fetch timm and FBGEMM first")
+    parser.add_argument("--install-peers", action="store_true", help="fetch the other libraries")
     arguments = parser.parse_args()
     device = arguments.device
     available = known if device.type == "cpu" else ANY_DEVICE

@@ -1,6 +1,7 @@
 """Parameters that one launch of a kernel updates together: their numbers and their gradients."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from paramreg.optim.entries import Entry, require_memory
 from paramreg.registry.tensors import is_sharded
 
 _MOST_FUSED_ROWS = 1 << 31
+_GRAD, _REQUIRES_GRAD = map(operator.attrgetter, ("grad", "requires_grad"))  # loops left to C
 
 
 class Member(NamedTuple):
@@ -161,10 +163,10 @@ class LaunchGroup:
 
     def take_gradients(self, chosen: Sequence[int] | None = None) -> None:
         """Hand the gradients of the ``chosen`` members, or of all, to the backend."""
-        if chosen is None:
-            grads = [param.grad if param.requires_grad else None for param in self.params]
+        if chosen is None and all(map(_REQUIRES_GRAD, self.params)):
+            grads = list(map(_GRAD, self.params))
         else:
-            grads = [None] * len(self.params)
+            chosen, grads = chosen or range(len(self.params)), [None] * len(self.params)
             for i in chosen:
                 grads[i] = self.params[i].grad if self.params[i].requires_grad else None
         self.has_rows = np.zeros(len(grads), np.bool_)

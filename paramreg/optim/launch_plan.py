@@ -47,12 +47,12 @@ class LaunchPlan:
 
         self._frozen = [entry.info.param for entry in entries if not entry.info.trainable]
         self._masters = [e.info.value for e in entries if e.info.value.format is not None]
-        self._tensors = [entry.info.param for entry in trained] + [
+        self._tensors = [
             tensor
             for entry in trained
             for key, tensor in entry.state.items()
             if key != "step" and isinstance(tensor, Tensor)
-        ]
+        ] + [entry.info.param for entry in trained]  # last, to be in the cache for their gradients
         self._any_sharded = any(map(is_sharded, self._tensors))
         self._any_fused = any(group.backend is not EAGER for group in self.groups)
         self._objects, self._memory = self._objects_in(states), self._describe_memory()

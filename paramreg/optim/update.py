@@ -60,8 +60,9 @@ class Update:
             self._matrices.commit()
         self.group.steps += self.group.present
         # Kernels write behind autograd's back, which must still notice a stale saved tensor.
-        updated = itertools.compress(self.group.params, self.group.present.tolist())
-        torch.autograd.graph.increment_version(list(updated))
+        params, present = self.group.params, self.group.present
+        updated = params if present.all() else list(itertools.compress(params, present.tolist()))
+        torch.autograd.graph.increment_version(updated)
 
     def _batches(self, ranks: int) -> Iterator[np.ndarray]:
         """Some members at a time, alike ones together, so that temporary memory stays small."""

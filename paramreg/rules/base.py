@@ -122,10 +122,6 @@ class Rule(Hyperparameters):
         """A copy with ``lr_scale`` multiplied by ``factor``."""
         return self.replace(lr_scale=scaled(self.lr_scale, factor))
 
-    def state_elements(self, shape: Sequence[int]) -> int:
-        """How many numbers of state a parameter of this shape has."""
-        return len(state_of(self, shape)[""]) * math.prod(shape)
-
     def state_family(self) -> type:
         """A parameter keeps its state through a change of rule that leaves this the same."""
         return type(self)

@@ -62,7 +62,7 @@ class Contest(NamedTuple):
     work: str
     peer: Callable[..., Step] | None
     ours: Callable[..., Step]
-    cpu_targets: tuple[float, float]
+    cpu_targets: tuple[float | None, float | None] = (None, None)
     cuda_targets: tuple[float | None, float | None] = (None, None)
 
 
@@ -70,15 +70,23 @@ def contests() -> list[Contest]:
     mixed = ours(pr.AdamW(), torch.float16, loss_scale=_LOSS_SCALE, max_grad_norm=1.0)
     timm = stock(peers.timm_lamb(), max_grad_norm=None)  # the same work: no clipping
     foreach = functools.partial(stock, foreach=True)
+    fused, bfloat16 = stock(torch.optim.AdamW, fused=True), torch.bfloat16
     half_capacity = ours(pr.AdamW(capacity_ratio=0.5, min_capacity=0))
-    fused = stock(torch.optim.AdamW, fused=True)
+    extra16 = ours(pr.AdamW(master="extra16", state_bits=16), bfloat16)
+    extra8 = ours(pr.AdamW(master="extra8", state_bits=8), bfloat16)
+    is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return [
-        Contest("AdamW / torch fused", fused, ours(pr.AdamW()), (1, 3), (1, 2)),
+        Contest("AdamW / torch fused", fused, ours(pr.AdamW()), (1.05, 4), (1, 2)),
+        Contest("AdamW, half capacity / torch fused", fused, half_capacity, (0.9, None)),
+        Contest("AdamW, bfloat16, float32, 32 / torch fused", fused, ours(pr.AdamW(), bfloat16)),
+        Contest(
+            "AdamW, extra16, 16 / torch fused", fused, extra16, (1.4 if is_wide else 1.2, None)
+        ),
+        Contest("AdamW, extra8, 8 / torch fused", fused, extra8, (1 if is_wide else 0.65, None)),
         Contest("AdamW, masters, clip / torch", assembled_mixed_precision, mixed, (2.3, 4), (2, 2)),
         Contest("LAMB / timm", timm, ours(pr.LAMB(weight_decay=0.01)), (3.3, 12), (3, 3)),
         Contest("RMSprop / foreach", foreach(torch.optim.RMSprop), ours(pr.RMSprop()), (2.5, 4)),
         Contest("Adadelta / foreach", foreach(torch.optim.Adadelta), ours(pr.Adadelta()), (2.5, 4)),
-        Contest("AdamW, half capacity / ours", ours(pr.AdamW()), half_capacity, (1 / 1.1, 1 / 1.1)),
     ]
 
 
