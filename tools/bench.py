@@ -8,10 +8,10 @@ import platform
 import torch
 from benchmarks import peers
 
-ANY_DEVICE = ("dense", "memory", "sparse", "training_step")
+ANY_DEVICE = ("dense", "rules", "memory", "sparse", "training_step")
 CPU_ONLY = (
     *("formats", "footprint", "startup", "text", "streams"),
-    *("ranks", "sharding", "sharded_step"),
+    *("ranks", "sharding", "sharded_step", "finetune", "data_files"),
 )
 
 

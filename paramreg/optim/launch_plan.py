@@ -90,6 +90,11 @@ class LaunchPlan:
             self._changes = self._entries.owner.changes
         return True
 
+    def has_moved(self) -> bool:
+        """Whether some group's first parameter has other memory now. Cheaper than ``holds``."""
+        plain = (group for group in self.groups if not group.key.wrapped)
+        return any(g.params[0].data_ptr() != g.operands[0].param.data_ptr() for g in plain)
+
     def prepare(self, updates: int) -> None:
         for group in self.groups:
             group.prepare(updates)

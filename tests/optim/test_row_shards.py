@@ -44,9 +44,10 @@ def check_rules(shard):
     rules = [case.rule for name, case in CASES.items() if name != "torch_rule"]
     modifiers = [pr.modifiers.ClipNorm(1.0), pr.modifiers.Cautious(), pr.modifiers.MaxNorm(9.0)]
     rules.append(pr.AdamW(lr=0.1, capacity_ratio=0.8, min_capacity=0, modifiers=modifiers))
+    rules.append(pr.SOAP(precondition_frequency=2))
     formats = list(FORMATS.values())
     pairs = [(rule, formats[number % len(formats)]) for number, rule in enumerate(rules)]
-    pairs += [(pr.Adafactor(), (torch.float32, {})), (rules[-1], (torch.float32, {}))]
+    pairs += [(pr.Adafactor(), (torch.float32, {})), (rules[-2], (torch.float32, {}))]
     for rule, (dtype, storage) in pairs:
         rule = rule.replace(**storage)
         sharded, plain = (trained(rule, dtype, place) for place in (shard, torch.clone))

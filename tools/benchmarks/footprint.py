@@ -85,39 +85,45 @@ def report_format(master: str, bits: int) -> None:
     )
 
 
+def transformer_step(in_backward: bool) -> list[torch.Tensor]:
+    """Print the peak of a second step above the memory between steps, and return the weights."""
+    torch.manual_seed(0)
+    layers = (nn.TransformerEncoderLayer(512, 8, dropout=0, batch_first=True) for _ in range(12))
+    model = nn.Sequential(nn.Embedding(4096, 512), *layers, nn.Linear(512, 4096, bias=False))
+    model[-1].weight, tokens = model[0].weight, torch.arange(32)
+    optimizer, params = pr.RegistryOptimizer(model, pr.AdamW(state_bits=8)), [*model.parameters()]
+    held: list[int] = []
+
+    def count(arriving: torch.Tensor) -> None:
+        """The tied table's first gradient waits inside autograd throughout."""
+        stored = sum(param.nbytes for param in params if param.grad is not None)
+        held.append(stored + arriving.nbytes + model[0].weight.nbytes)
+
+    def step() -> None:
+        loss = nn.functional.cross_entropy(model(tokens[None])[0], tokens)
+        if in_backward:
+            optimizer.minimize(loss)
+        else:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    for param in params:
+        param.register_hook(count)
+    step()
+    before, size = at_rest(), sum(param.nbytes for param in params)
+    peak = peak_of(step) - before
+    print(
+        f"{'minimize' if in_backward else 'backward and step':>18}: holds {max(held) / size:.3f} "
+        f"of {size / 1e6:.0f} MB of gradients; resident peak {peak / size:.3f}, with activations"
+    )
+    return params
+
+
 def report_minimize() -> None:
-    """A transformer's peak in each kind of step, above the memory that it holds between steps."""
     ctypes.CDLL(None).mallopt(-3, 1 << 17)  # M_MMAP_THRESHOLD: freed tensors go back to the system
-    tokens, growth, weights = torch.arange(32).view(1, 32), {}, {}
-    for kind in "backward and step", "minimize":
-        torch.manual_seed(0)
-        layers = (
-            nn.TransformerEncoderLayer(512, 8, dropout=0, batch_first=True) for _ in range(12)
-        )
-        model = nn.Sequential(nn.Embedding(4096, 512), *layers, nn.Linear(512, 4096, bias=False))
-        model[-1].weight = model[0].weight
-        optimizer = pr.RegistryOptimizer(model, pr.AdamW(state_bits=8))
-
-        def step(
-            model: nn.Module = model, optimizer: pr.RegistryOptimizer = optimizer, kind: str = kind
-        ) -> None:
-            loss = nn.functional.cross_entropy(model(tokens)[0], tokens[0])
-            if kind == "minimize":
-                optimizer.minimize(loss)
-            else:
-                loss.backward()
-                optimizer.step()
-                optimizer.zero_grad()
-
-        step()
-        before = at_rest()
-        growth[kind], weights[kind] = peak_of(step) - before, list(model.parameters())
-    gradients = sum(param.nbytes for param in weights["minimize"])
-    for kind, size in growth.items():
-        print(
-            f"{kind:>18}: peak {size / gradients:.3f} of the gradients' {gradients / 1e6:.0f} MB, activations included"
-        )
-    print(f"the weights are equal bit for bit: {all(map(torch.equal, *weights.values()))}")
+    weights = [transformer_step(in_backward) for in_backward in (False, True)]
+    print(f"the weights are equal bit for bit: {all(map(torch.equal, *weights))}")
 
 
 def main() -> None:
