@@ -42,7 +42,8 @@ def moved(make: Maker, kind: str) -> Tensor:
     """Float32 weights after the steps, from zero: only the state is narrow."""
     params = nn.ParameterList([torch.zeros(_SHAPE)])
     optimizer = make(params)
-    for params[0].grad in gradients(kind):  # noqa: B020
+    for grad in gradients(kind):
+        params[0].grad = grad
         optimizer.step()
     return params[0].detach()
 
