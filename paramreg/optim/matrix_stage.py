@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -46,7 +46,7 @@ class MatrixWork:
         for index in (index for index in members if group.operands[index].full_size):
             param, layout = group.params[index], group.method(index).layout
             by_rows = sharding.first_index(param) is not None and len(group.key.shard_groups) < 2
-            if self._own_keys(index) or not by_rows:
+            if group.program.has_matrix_state or not by_rows:
                 full = [full_tensor(like_shards(param, part)) for part in parts[index]]
                 (result,) = self._apply(
                     stage, {index: [t.reshape(layout.view) for t in full]}
@@ -131,15 +131,13 @@ class MatrixWork:
             results |= zip(members, result.chunk(len(members)), strict=True)
         return results
 
-    def _own_keys(self, index: int) -> list[str]:
-        """The keys of a member's state that only matrix stages use."""
+    def _own_keys(self, index: int, state: Mapping[str, Any]) -> list[str]:
+        """The keys in a member's ``state`` that only matrix stages use."""
         rule, layout, _ = self._group.method(index)
-        if rule.foreign_prefix:
-            return [
-                "step",
-                *(k for k in self._group.entries[index].state if k.startswith(rule.foreign_prefix)),
-            ]
-        return [field.key for field in layout.fields if field.per is None]
+        foreign = [
+            key for key in state if rule.foreign_prefix and key.startswith(rule.foreign_prefix)
+        ]
+        return foreign + [field.key for field in layout.fields if field.per is None]
 
     def _state(self, index: int) -> SimpleNamespace:
         if index not in self._states:
@@ -148,7 +146,7 @@ class MatrixWork:
                 "step": int(self._group.steps[index]) + 1,
                 "shape": self._group.params[index].shape,
             }
-            own = {key: _copied(state[key]) for key in self._own_keys(index) if key != "step"}
+            own = {key: _copied(state[key]) for key in self._own_keys(index, state)}
             self._states[index] = SimpleNamespace(**facts | own)
         return self._states[index]
 
@@ -172,24 +170,20 @@ class MatrixWork:
     def commit(self) -> None:
         """Store the stages' new state, in the tensors that are there where it fits them."""
         for index, new in self._states.items():
-            state, prefix = (
+            state, declared = (
                 self._group.entries[index].state,
-                self._group.method(index).rule.foreign_prefix,
+                self._group.method(index).layout.tensors,
             )
-            keys = (
-                [k for k in vars(new) if k.startswith(prefix)] if prefix else self._own_keys(index)
-            )
-            for key in keys:
-                old, value = state.get(key), getattr(new, key)
-                are_tensors = isinstance(old, Tensor) and isinstance(value, Tensor)
-                if are_tensors and (not prefix or _alike(old, value)):
-                    state[key].copy_(value)
+            for key in self._own_keys(index, vars(new)):
+                if key in declared or _alike(state.get(key), getattr(new, key)):
+                    state[key].copy_(getattr(new, key))
                 else:
-                    state[key] = value
+                    state[key] = getattr(new, key)
 
 
 def _alike(a: Any, b: Any) -> bool:
-    return (a.shape, a.dtype, a.device, a.layout) == (b.shape, b.dtype, b.device, torch.strided)
+    are_dense = all(isinstance(x, Tensor) and x.layout is torch.strided for x in (a, b))
+    return are_dense and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
 def _copied(value: Any) -> Any:

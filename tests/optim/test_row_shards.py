@@ -132,7 +132,8 @@ def check_stock_ddp():
     with pytest.raises(RegistryError, match=r"'0\.0\.weight'.* frozen when Distributed"):
         wrapped(inputs)
     del wrapped
-    nn.parallel.DistributedDataParallel(model)(inputs).sum().backward()
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    wrapped(inputs).sum().backward()
     optimizer.step()
     for info in optimizer.registry:
         dist.broadcast(first := info.master.clone(), 0)

@@ -10,6 +10,7 @@ from llvmlite import ir
 from paramreg.rules.expression import Expr
 
 Value: TypeAlias = Any  # of llvmlite
+Hints: TypeAlias = tuple[tuple[str, int], ...]  # to the vectoriser, by LLVM's names
 
 WORD, LONG, FLOAT, DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 BYTES = ir.IntType(8).as_pointer()
@@ -54,11 +55,8 @@ class Emitter(ir.IRBuilder):
         return pointer
 
     @contextlib.contextmanager
-    def while_(self, condition: Any, lanes: int = 0) -> Iterator[None]:
-        """Repeat the block while the value that ``condition()`` emits holds.
-
-        With ``lanes``, ask for vectors of that many iterations.
-        """
+    def while_(self, condition: Any, hints: Hints = ()) -> Iterator[None]:
+        """Repeat the block while the value that ``condition()`` emits holds."""
         test, body, end = (self.append_basic_block() for _ in range(3))
         self.branch(test)
         self.position_at_end(test)
@@ -66,20 +64,17 @@ class Emitter(ir.IRBuilder):
         self.position_at_end(body)
         yield
         repeat = self.branch(test)
-        if lanes:
-            wishes = [
-                ["llvm.loop.vectorize.width", WORD(lanes)],
-                ["llvm.loop.interleave.count", WORD(1)],
-            ]
+        if hints:
+            wishes = [[f"llvm.loop.{name}", WORD(value)] for name, value in hints]
             loop = self.module.add_metadata([body.name + self.function.name, *wishes])
             loop.operands = (loop, *loop.operands[1:])  # a loop's metadata begins with itself
             repeat.set_metadata("llvm.loop", loop)
         self.position_at_end(end)
 
     @contextlib.contextmanager
-    def for_(self, start: Value, stop: Value, step: int = 1, lanes: int = 0) -> Iterator[Value]:
+    def for_(self, start: Value, stop: Value, step: int = 1, hints: Hints = ()) -> Iterator[Value]:
         counter = self.variable(start)
-        with self.while_(lambda: self.less(self.load(counter), stop), lanes):
+        with self.while_(lambda: self.less(self.load(counter), stop), hints):
             yield (current := self.load(counter))
             self.store(self.add(current, LONG(step), flags=["nsw"]), counter)
 

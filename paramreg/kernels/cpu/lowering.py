@@ -17,6 +17,7 @@ from paramreg.kernels.cpu.emitter import (
     LONG,
     WORD,
     Emitter,
+    Hints,
     Value,
     llvm_type,
 )
@@ -37,6 +38,9 @@ CACHE_LINE = 64
 _STRETCH = 32  # elements between prefetches; longer bursts stall AMD's processors
 _BYTES_AHEAD = 2304  # no multiple of a page, whose lines would compete for a set of the cache
 ZERO = LONG(0)
+# LLVM fills one register with reals; two make one of narrow values with fewer shuffles.
+_FOR_NARROW_VALUES = ("vectorize.width", 16), ("interleave.count", 1)
+_FOR_ROW_SUMS = (("interleave.count", 2),)  # fixed, since it decides the sum's last bits
 
 ElementLoop = contextlib.AbstractContextManager[tuple[Value, Value]]
 
@@ -59,9 +63,8 @@ class Lowering:
         self.row: dict[Buffer, Value] = {}  # each buffer's pointer to the row's first value
         self.first_index: Value = ZERO
         self.is_narrow = any(buffer.holds_words for buffer in self.buffers)
-        # LLVM fills one register with reals; two make one of narrow values with fewer shuffles.
         has_calls = any(node.op in LIBRARY_CALLS for node in kernel.nodes)
-        self.lanes = 16 if self.is_narrow and not has_calls else 0
+        self.hints = _FOR_NARROW_VALUES if self.is_narrow and not has_calls else ()
 
     def visit_rows(self, start: Value, stop: Value) -> None:
         raise NotImplementedError
@@ -156,7 +159,7 @@ class Lowering:
         emit, total = self.emit, self.emit.variable(self.real(0))
         with self._blocks(in_order([term], ["row_mean"]), length, False) as (start, count):
             self._learn(n for n in in_order([term], ["row_mean"]) if n.per == Per.BLOCK)
-            with self._each_element(start, count) as (_, at):
+            with self._each_element(start, count, hints=_FOR_ROW_SUMS) as (_, at):
                 emit.accumulate(total, self._elements([term], at)[term])
         return emit.fdiv(emit.load(total), emit.sitofp(length, self.real))
 
@@ -174,7 +177,7 @@ class Lowering:
 
     @contextlib.contextmanager
     def _each_element(
-        self, start: Value, count: Value, first: Value = ZERO, lanes: int = 0
+        self, start: Value, count: Value, first: Value = ZERO, hints: Hints = ()
     ) -> Iterator[tuple[Value, Value]]:
         """Loop over a block, giving each element's place in it and in the row.
 
@@ -182,7 +185,7 @@ class Lowering:
         """
         emit = self.emit
         index = emit.variable(emit.trunc(emit.add(self.first_index, emit.add(start, first)), WORD))
-        with emit.for_(first, count, lanes=lanes) as i:
+        with emit.for_(first, count, hints=hints) as i:
             self.index = emit.load(index)
             yield i, emit.add(start, i)
             emit.store(emit.add(self.index, WORD(1)), index)
@@ -225,7 +228,7 @@ class Lowering:
             n for n in kernel.nodes if n in late and n.per == Per.BLOCK and n not in extremes
         )
         self._store({b: v for b, v in kernel.stores.items() if b.per == Per.BLOCK}, self.known)
-        with self._again(late_stores.values(), aside, start, count, self.lanes) as (found, at):
+        with self._again(late_stores.values(), aside, start, count, self.hints) as (found, at):
             self._store(late_stores, found, at)
         for total, term in kernel.totals.items():
             with self._again([term], aside, start, count) as (found, _):
@@ -265,10 +268,10 @@ class Lowering:
         aside: dict[Expr, Value],
         start: Value,
         count: Value,
-        lanes: int = 0,
+        hints: Hints = (),
     ) -> Iterator[tuple[dict[Expr, Value], Value]]:
         """Another loop over the block, giving ``result`` and the element's place in the row."""
-        with self._each_element(start, count, lanes=lanes) as (i, at):
+        with self._each_element(start, count, hints=hints) as (i, at):
             kept = {node: self.emit.item(pointer, i) for node, pointer in aside.items()}
             yield self._elements(results, at, kept), at
 
@@ -374,5 +377,5 @@ class _Dense(Lowering):
                 for line in range(0, stretch * buffer.item_bytes, CACHE_LINE):
                     emit.prefetch(emit.add(address, LONG(_BYTES_AHEAD + line)))
             stop = emit.least(emit.add(first, LONG(stretch)), count)
-            with self._each_element(start, stop, first, self.lanes) as places:
+            with self._each_element(start, stop, first, self.hints) as places:
                 yield places
