@@ -266,8 +266,8 @@ class RegistryOptimizer(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop or zero the gradients, and drop the sparse ones that wait on the records."""
-        if self._entries.follow_model():
-            self._drop_plan()
+        if self._entries.follow_model() or (self._plan and self._plan.has_moved()):
+            self._drop_plan()  # which frees the memory that the model has left
             self._catch_up()
         self._entries.drop_row_gradients()
         if set_to_none:

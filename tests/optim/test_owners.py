@@ -3,6 +3,7 @@
 import copy
 import pickle
 import pickletools
+import weakref
 from typing import Literal
 
 import attrs
@@ -114,3 +115,13 @@ def test_a_plain_modules_pickle_needs_no_paramreg_and_loses_nothing(master):
         assert twin[0].weight.grad_dtype == torch.float32
         assert pr.RegistryOptimizer(twin, pr.Adam()).registry["1.bias"].optimizer.lr == 0.25
         assert twin[0].bias.requires_grad
+
+
+def test_zero_grad_lets_go_of_memory_that_the_model_has_left():
+    model = model_of(torch.ones(3))
+    optimizer = pr.RegistryOptimizer(model, pr.Adam())
+    train(model, optimizer, 1)
+    old = weakref.ref(model[0].untyped_storage())
+    model.double()
+    optimizer.zero_grad()
+    assert old() is None and optimizer.state[model[0]]["exp_avg"].dtype == torch.float64
