@@ -21,7 +21,11 @@ def local(tensor: Tensor) -> Tensor:
 
 def full_tensor(tensor: Tensor) -> Tensor:
     """The tensor, gathered if it is sharded: then every rank must make the call."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+    if not is_sharded(tensor):
+        return tensor
+    if tensor.dtype == torch.int16:  # which gloo refuses
+        return full_tensor(like_shards(tensor, local(tensor).view(torch.half))).view(torch.int16)
+    return tensor.full_tensor()  # type: ignore[attr-defined]
 
 
 def placed_alike(a: Any, b: Any) -> bool:

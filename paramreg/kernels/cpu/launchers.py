@@ -22,7 +22,6 @@ from paramreg.rules.expression import Per
 
 _ELEMENTS_PER_TASK = 1 << 15
 _ENTRIES_PER_TASK = 1 << 10
-_WIDEST_UNROLLED_ROW = 256
 _TENSOR, _ALONE = 0, 3  # in a task's row
 
 
@@ -35,20 +34,17 @@ class CpuLauncher(TableLauncher):
     """Dense gradients."""
 
     _write = staticmethod(dense_source)
+    _widest_unrolled_row = 0  # each width up to this gets a kernel of its own
 
     def __init__(self, stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype):
         super().__init__(stages, operands, grad_dtype)
         self._sizes = self.table[:, : field("first_index")].prod(1)
         widths = self.table[:, field("width")]
-        self._fixed_widths = np.where(widths <= _WIDEST_UNROLLED_ROW, widths, 0)
+        self._fixed_widths = np.where(widths <= self._widest_unrolled_row, widths, 0)
         self._all_tasks: dict[Kernel, np.ndarray] = {}
         for kernel in stages.kernels:
-            for width in set(self._fixed_widths.tolist()) if self._unrolls(kernel) else [0]:
+            for width in set(self._fixed_widths.tolist()):
                 _address(self._write, kernel, grad_dtype, width)
-
-    def _unrolls(self, kernel: Kernel) -> bool:
-        """Whether each short width gets a kernel of its own."""
-        return any(node.op == "row_mean" for node in kernel.nodes)
 
     def run(self, kernel: Kernel, inputs: StepInputs) -> None:
         self._run(kernel, inputs, self.working_on(inputs))
@@ -69,7 +65,7 @@ class CpuLauncher(TableLauncher):
         bands = {buffer: self._sums_by_band(buffer, inputs) for buffer in kernel.column_sums}
         tasks = self._tasks(kernel, working)
         by_width = {0: tasks}
-        if self._unrolls(kernel):
+        if self._widest_unrolled_row:
             widths = self._fixed_widths[tasks[:, _TENSOR]]
             by_width = {width: tasks[widths == width] for width in set(widths.tolist())}
         work = [self._calls(kernel, inputs, part, width) for width, part in by_width.items()]
@@ -156,9 +152,7 @@ class CpuRowLauncher(CpuLauncher):
     """Sparse gradients: each row is summed and updated in one visit, and never written out."""
 
     _write = staticmethod(rows_source)
-
-    def _unrolls(self, kernel: Kernel) -> bool:
-        return True
+    _widest_unrolled_row = 256
 
     def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
         TableLauncher.run_in_turn(self, kernels, inputs)
