@@ -3,18 +3,15 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 from llvmlite import binding
 from numba.core.codegen import get_host_cpu_features
 
 
-class MachineCode(NamedTuple):
-    """A compiled kernel, whose ``address`` is valid for as long as its ``engine`` lives."""
-
-    address: int
-    engine: Any
+# Code lives as long as its engine. The cache is not enough: two threads may compile one source.
+_engines: list[Any] = []
 
 
 def compile_function(function: Callable[..., None]) -> Any:
@@ -34,8 +31,8 @@ def compile_function(function: Callable[..., None]) -> Any:
 
 
 @functools.cache
-def compile_module(source: str) -> MachineCode:
-    """Vectorise and compile the function ``kernel`` of an LLVM module.
+def compile_module(source: str) -> int:
+    """Vectorise and compile an LLVM module, and return the address of its function ``kernel``.
 
     Each has an engine of its own, so that no kernel can be linked to a part of another.
     """
@@ -53,7 +50,8 @@ def compile_module(source: str) -> MachineCode:
     passes.getModulePassManager().run(module, passes)
     engine = binding.create_mcjit_compiler(module, machine)
     engine.finalize_object()
-    return MachineCode(engine.get_function_address("kernel"), engine)
+    _engines.append(engine)
+    return engine.get_function_address("kernel")
 
 
 @functools.cache

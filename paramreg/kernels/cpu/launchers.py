@@ -27,7 +27,7 @@ _TENSOR, _ALONE = 0, 3  # in a task's row
 
 @functools.cache
 def _address(write: Callable[..., str], kernel: Kernel, grad_dtype: torch.dtype, width: int) -> int:
-    return compile_module(write(kernel, grad_dtype, width)).address
+    return compile_module(write(kernel, grad_dtype, width))
 
 
 class CpuLauncher(TableLauncher):
