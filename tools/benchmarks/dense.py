@@ -32,7 +32,14 @@ def parameters(shapes: list, device: torch.device, dtype: Any = torch.float32) -
 
 
 def ours(rule: pr.Rule, dtype: torch.dtype = torch.float32, **options: Any) -> Callable[..., Step]:
-    return lambda *where: pr.RegistryOptimizer(parameters(*where, dtype), rule, **options).step
+    def make(shapes: list, device: torch.device) -> Step:
+        params = parameters(shapes, device, dtype)
+        optimizer = pr.RegistryOptimizer(params, rule, **options)
+        for param in params:
+            param.grad *= optimizer.loss_scale
+        return optimizer.step
+
+    return make
 
 
 def stock(optimizer_class: Any, **options: Any) -> Callable[..., Step] | None:

@@ -9,12 +9,13 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / ".venv-peers"
 ORACLES = Path(__file__).resolve().parents[1] / "oracles.txt"
+_BENCHMARK_ONLY = ("fbgemm-gpu-cpu==1.8.0", "bitsandbytes==0.50.2", "torchao==0.18.0")
 MISSING = "not installed; run tools/bench.py --install-peers"
 
 
 def install() -> None:
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--upgrade"]
-    subprocess.run([*pip, "--target", FOLDER, "-r", ORACLES, "fbgemm-gpu-cpu==1.8.0"], check=True)
+    subprocess.run([*pip, "--target", FOLDER, "-r", ORACLES, *_BENCHMARK_ONLY], check=True)
 
 
 def optimizer_class(path: str) -> type | None:
