@@ -91,7 +91,7 @@ def _buffer(data: Tensor) -> Any:
 
 
 def _blocks(tensor: Any) -> Iterator[Tensor]:
-    """Yield a tensor in consecutive blocks of rows, gathering those of a sharded one."""
+    """Yield a tensor in consecutive blocks of rows, each valid until the next is asked for."""
     if tensor.nbytes <= BLOCK_BYTES or (is_sharded(tensor) and not is_row_sharded(tensor)):
         yield full_tensor(tensor)
         return
@@ -101,13 +101,14 @@ def _blocks(tensor: Any) -> Iterator[Tensor]:
         return
     mesh, own = tensor.device_mesh, local(tensor)
     group = mesh.get_group(mesh.ndim - 1)
+    buffer = own.new_empty(each, *own.shape[1:])
     for owner in range(group.size()):
         rows = rows_of(len(tensor), mesh, owner)
         for start in range(0, rows.stop - rows.start, each):
             if owner == group.rank():
                 block = own[start : start + each].contiguous()
             else:
-                block = own.new_empty(min(each, rows.stop - rows.start - start), *own.shape[1:])
+                block = buffer[: rows.stop - rows.start - start]
             dist.broadcast(block.view(-1).view(torch.uint8), group=group, group_src=owner)
             yield block
 

@@ -98,6 +98,13 @@ def cast(registry: Registry, precision: Precision, masters: Any = "float32") -> 
         registry.cast(*dtypes, master=masters, exclude=kept)
 
 
+def flatten_recurrent_weights(model: nn.Module) -> None:
+    """Put each RNN's weights in one piece of memory for cuDNN, which a cast has undone."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+
+
 def _cast_to_train(stage: StageRecipe, model: nn.Module) -> Registry:
     """Cast the model, with each master in the format of its rule, and return its registry."""
     registry, precision = Registry.from_module(model), stage.recipe.precision
@@ -171,6 +178,7 @@ def _replicate(stage: StageRecipe, model: nn.Module, device: torch.device) -> St
     if stage.recipe.train.strategy == "fsdp":
         _unit_names(stage, model)  # a mistake shows in a trial on one process
     _cast_to_train(stage, model.to(device))
+    flatten_recurrent_weights(model)
     return (Strategy if ranks.world_size() == 1 else Replicated)(model, device)
 
 

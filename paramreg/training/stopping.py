@@ -76,6 +76,9 @@ def sharing_errors(timeout: float) -> Iterator[None]:
         yield
     except Interrupted:
         raise
+    except (KeyboardInterrupt, SystemExit):
+        joining.failed = True
+        raise
     except Exception as error:
         if ranks.world_size() == 1:
             raise

@@ -1,6 +1,7 @@
 """Start ranks by forking, which spares each of them the imports."""
 
 import atexit
+import gc
 import importlib
 import os
 import signal
@@ -21,6 +22,7 @@ def fork_ranks(size, function, *args):
     descriptor, meeting = tempfile.mkstemp()  # torch removes it after a clean end alone
     os.close(descriptor)
     atexit.register(Path(meeting).unlink, missing_ok=True)
+    gc.freeze()  # or each collection in a child would copy all the pages of the imports
     children = []
     for rank in range(size):
         if child := os.fork():
@@ -34,6 +36,7 @@ def fork_ranks(size, function, *args):
             traceback.print_exc()
             os._exit(1)
         os._exit(0)
+    gc.unfreeze()
     return children
 
 

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 import paramreg as pr
 from paramreg import brew
 from paramreg.schedules import Linear
-from paramreg.training import Interrupted, Precision, Stage, ranks
+from paramreg.training import Interrupted, Precision, Stage, checkpoints, ranks
 from tests.training.levels import levels_trainer
 from tests.training.toys import WORDS, Net, Toy, hard_trainer, stop_after, toy_trainer, values
 
@@ -204,9 +204,12 @@ def resume_from_two_ranks(root, strategy):
 @attrs.define(kw_only=True)
 class Failing(Toy):
     how: str = "not"
+    awaited: Path | None = None  # a checkpoint, since saving overlaps training
 
     def loss(self, model, batch):
         if ranks.rank() == 1 and len(self.seen) == 5:
+            while self.how != "not" and not self.awaited.exists():
+                time.sleep(0.01)
             if self.how == "raises":
                 raise ZeroDivisionError("the first error")
             if self.how == "dies":
@@ -222,7 +225,9 @@ def note_threads(path):
 
 def failing(out, how="not", **train):
     train |= {"checkpoint_every": 2, "timeout": 10 if how == "stalls" else 300}
-    return toy_trainer(Failing(size=8, how=how), train=train, out=out)
+    return toy_trainer(
+        Failing(size=8, how=how, awaited=checkpoints.path_of(out, 4)), train=train, out=out
+    )
 
 
 def main(job, root):

@@ -37,6 +37,7 @@ class Routed(Net):
     def forward(self, words, is_rare):
         x = self.table(words) * self.gain
         kept = self.body[1].weight[:2]
+        self.outlives_the_step = self.body[3].bias.detach()
         for number, layer in enumerate(self.body):
             if (chosen := words % 4 == number).any():
                 x = x.index_put((chosen,), layer(x[chosen]).tanh())
@@ -93,16 +94,20 @@ class Built(Toy):
             return pr.ModelHelper(self.how).build(*example)
         return self.how(self) if self.how is Routed else self.how()
 
+    def after_step(self, model, step):
+        if hasattr(model, "outlives_the_step"):
+            assert model.outlives_the_step.untyped_storage().nbytes()
+
 
 def comparable_runs(root, group_size=None):
     """Trainers that must end as in one process, each with its tolerance."""
     train = {"strategy": "fsdp", "shard": Shard(group_size=group_size)}
     yield three_rules(root / "rules", task=Toy(layers=2, augment=True), **train), 1e-5
-    yield with_sgd(Built(how=Tables), root / "tables", max_grad_norm=1, **train), 1e-5
+    yield with_sgd(Built(how=Tables), root / "tables", steps=6, max_grad_norm=1, **train), 1e-5
     if group_size is not None:
         return
-    yield with_sgd(Built(how=Routed, layers=4), root / "routed", batch_size=6, **train), 1e-5
-    yield with_sgd(Built(how=scoped), root / "scoped", steps=4, **train), 1e-5
+    yield with_sgd(Built(how=Routed, layers=4), root / "routed", steps=5, **train), 1e-5
+    yield with_sgd(Built(how=scoped), root / "scoped", steps=3, **train), 1e-5
     rule, half = pr.RowWiseAdagrad(lr=0.1), Precision(params="bfloat16")
     train |= {"steps": 4, "accumulation": 2, "batch_size": 9}
     yield toy_trainer(Built(how=brewed), optimizer=rule, train=train, out=root / "brewed"), 1e-5

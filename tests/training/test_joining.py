@@ -76,7 +76,8 @@ def test_two_ranks_cannot_share_the_one_gpu():
 
 
 @pytest.mark.parametrize("failed", [False, True])
-def test_a_rank_that_has_failed_calls_no_nccl_collective_at_exit(failed):
+def test_a_rank_that_has_failed_calls_no_nccl_collective_at_exit(failed, monkeypatch):
+    monkeypatch.delattr("sys.last_value", raising=False)  # pytest sets it when a test fails
     with (
         mock.patch.object(joining, "failed", failed),
         mock.patch.object(dist, "is_initialized", return_value=True),

@@ -48,7 +48,7 @@ class Transformer(nn.Module):
         x = self.words(ids)
         for block in self.blocks:
             x = block(x)
-        return self.head(x)
+        return self.head(x.flatten(0, 1))
 
 
 @attrs.define(kw_only=True)
@@ -67,7 +67,7 @@ class NextWord(pr.Task):
         return Transformer(self.words, self.width, self.layers)
 
     def loss(self, model, ids):
-        logits, targets = model(ids[:, :-1]).flatten(0, 1), ids[:, 1:].flatten()
+        logits, targets = model(ids[:, :-1]), ids[:, 1:].flatten()
         return F.cross_entropy(logits, targets, reduction="sum"), len(targets)
 
 

@@ -80,9 +80,9 @@ def load(checkpoint: Path, optimizer: RegistryOptimizer) -> None:
     optimizer.load_state_dict({"state": by_index, "param_groups": groups})
 
 
-def _read_state(entry: Entry, own: Any, param: Any) -> Tensor:
+def _read_state(entry: Entry, own: Tensor | None, param: Tensor | None) -> Tensor:
     """Return stored state as the optimizer takes it, if possible in the tensor that it has."""
-    like = own if own is not None and own.shape == entry.shape else None
+    like: Any = own if own is not None and own.shape == entry.shape else None
     if like is None and entry.read_rows is not None:  # it was sharded, as its parameter was
         like = param
     mesh = like.device_mesh if is_row_sharded(like) else None

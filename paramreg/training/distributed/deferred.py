@@ -207,8 +207,10 @@ class DeferredBuild(TorchDispatchMode):
             written = list(range(len(leaves)))
         outputs = [_storage(leaf) for leaf in tree_leaves(result)]
         for position, storage in enumerate([*storages, *outputs]):
+            if storage is None:
+                continue
             if position < len(leaves):
-                is_made = position in written and storage is not None and storage in self._recipes
+                is_made = position in written and storage in self._recipes
             else:
                 is_made = _is_large(storage) and not any(storage is old for old in storages)
             if is_made and is_known:

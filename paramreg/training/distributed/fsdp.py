@@ -15,7 +15,7 @@ from paramreg.registry import ParamInfo
 from paramreg.registry.shards import from_rows
 from paramreg.registry.sources import Source
 from paramreg.registry.tensors import full_tensor
-from paramreg.training.distributed import collectives, ranks
+from paramreg.training.distributed import collectives, on_cpu, ranks
 from paramreg.training.distributed.access import GatheredOnRead, gathered_on_call
 from paramreg.training.distributed.gathering import Rounds, Unit
 from paramreg.training.distributed.placement import replace_parameters, to_meta
@@ -100,6 +100,8 @@ class Sharded(Parallel):
             awaits_value = info.declaration.awaits_value
             info.set_value(from_rows(rows.pop(info.name).to(device), len(info.param), mesh))
             info.unfilled = awaits_value
+        built = sum(info.param.nbytes for info in shards)
+        on_cpu.Heap(device, built).note_freed(built)
         self._running = contextlib.ExitStack()
         self._unit_names = units
 

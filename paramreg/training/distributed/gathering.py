@@ -35,6 +35,11 @@ def _note_gradient(reference: "weakref.ref[Unit]", param: Tensor) -> None:
             unit.on_gradient(unit)
 
 
+def _holder(infos: Sequence[ParamInfo]) -> Any:
+    """Return a module outside the model, whose hooks FSDP2 may have, with these parameters."""
+    return nn.Sequential(nn.ParameterList(info.param for info in infos))
+
+
 class Unit:
     """Parameters of one dtype that FSDP2 gathers together.
 
@@ -47,7 +52,7 @@ class Unit:
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
         self.names = [info.name for info in infos]
-        self.module: Any = nn.Sequential(nn.ParameterList(info.param for info in infos))
+        self.module: Any = _holder(infos)
         is_half = infos[0].param.dtype in HALF_DTYPES
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if is_half else None)
         fully_shard(self.module, mesh=mesh, mp_policy=policy)
@@ -86,13 +91,20 @@ class Unit:
                 full.register_post_accumulate_grad_hook(
                     functools.partial(_note_gradient, weakref.ref(self))
                 )
-        self._own_references = self._references()
+        self._own_references = self._own_references or self._references()
 
     def free(self) -> None:
-        if self.has_memory:
-            self.finish_gather()
-            self.module.reshard()
-            self.is_ready = False
+        """Go back to the shards. A view that the task has kept stays readable."""
+        if not self.has_memory:
+            return
+        self.finish_gather()
+        storages = [full.untyped_storage() for full in self.full] if self.is_in_use() else []
+        kept = [storage.clone() for storage in storages]
+        self.module.reshard()
+        self.is_ready = False
+        for storage, contents in zip(storages, kept, strict=True):
+            storage.resize_(contents.nbytes())
+            storage.copy_(contents)
 
     def is_in_use(self) -> bool:
         """Whether the task or autograd still holds a view of a full parameter."""
@@ -140,7 +152,7 @@ class _SavedParameter(NamedTuple):
 class Rounds:
     """Carries out, on all ranks together, what each of them asks of the units and tables.
 
-    A round is one all-reduce of flags between the hosts. Then every rank reduces the same units,
+    A round is one exchange of flags between the hosts. Then every rank reduces the same units,
     frees the same and gathers the same. A rank that has finished its own work goes on with rounds
     until the others have too.
 
@@ -162,7 +174,7 @@ class Rounds:
 
         self.units, self.resident, self._lookups = units, resident, lookups
         self._fetches_ahead = device.type != "cpu" or FETCH_AHEAD_ON_CPU
-        self._heap = on_cpu.Heap(device)
+        self._heap = on_cpu.Heap(device, sum(unit.nbytes for unit in units))
         self._by_storage: dict[int, tuple[Unit, Tensor]] = {}  # the full parameters
         for unit in units:
             unit.on_gradient = self._reduce_others
@@ -217,9 +229,11 @@ class Rounds:
         for unit in self.units:
             wish = (wishes or {}).get(unit) or (KEEP if unit.is_in_use() else FREE)
             own += [wish, unit.has_gradients and unit is not unfinished, *unit.gradient_flags()]
-        agreed = torch.tensor(own, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(agreed, dist.ReduceOp.MAX, group=ranks.host_group())
-        answers = iter(agreed.tolist())
+        # An all-to-all takes one hop, where gloo's all-reduce goes twice round a ring.
+        sent = torch.tensor(own, dtype=torch.uint8, device="cpu").repeat(ranks.world_size(), 1)
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=ranks.host_group())
+        answers = iter(received.amax(dim=0).tolist())
         is_asked, *tables = (next(answers) for _ in flags)
 
         wanted, to_reduce = {}, {}

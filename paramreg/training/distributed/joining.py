@@ -4,6 +4,7 @@ import atexit
 import datetime
 import gc
 import importlib
+import sys
 import time
 import uuid
 
@@ -63,7 +64,8 @@ def _leave(device: torch.device) -> None:
     """
     if not dist.is_initialized():
         return
-    if failed and device.type != "cpu":
+    has_raised = failed or hasattr(sys, "last_value")  # Python sets that for an uncaught error
+    if has_raised and device.type != "cpu":
         dist.distributed_c10d._abort_process_group()  # to destroy an NCCL group is a collective
     else:
         dist.destroy_process_group()

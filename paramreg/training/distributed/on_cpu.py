@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 TRIMMED_EVERY_BYTES = 1 << 24
+TRIMMED_MODEL_BYTES = 1 << 28  # a smaller model's heap is not worth the page faults
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -20,8 +21,8 @@ class Heap:
     several times what it holds.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._is_used = device.type == "cpu"
+    def __init__(self, device: torch.device, model_bytes: int) -> None:
+        self._is_used = device.type == "cpu" and model_bytes >= TRIMMED_MODEL_BYTES
         self._freed = 0
 
     def note_freed(self, nbytes: int) -> None:
@@ -39,17 +40,17 @@ class _Collective:
 
 
 class AllGather(_Collective):
-    """An all-gather as broadcasts in place. gloo's own goes through a second buffer."""
+    """An all-gather as direct sends. gloo's own goes through a second buffer."""
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any
     ) -> None:
         parts = output_tensor.view(torch.uint8).view(group.size(), -1)
         parts[group.rank()] = input_tensor.view(torch.uint8)
-        for work in [
-            dist.broadcast(part, group=group, group_src=owner, async_op=True)
-            for owner, part in enumerate(parts)
-        ]:
+        others = [rank for rank in range(group.size()) if rank != group.rank()]
+        works: list[Any] = [dist.irecv(parts[n], group=group, group_src=n) for n in others]
+        works += [dist.isend(parts[group.rank()], group=group, group_dst=n) for n in others]
+        for work in works:
             work.wait()
 
 

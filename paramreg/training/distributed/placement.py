@@ -21,9 +21,9 @@ def replace_parameters(model: nn.Module, new: Mapping[ParamInfo, nn.Parameter]) 
         if param.dtype in HALF_DTYPES and param.dtype == info.param.dtype:
             param.grad_dtype = info.param.grad_dtype
     for module in model.modules():
-        for name, param in list(module._parameters.items()):
-            if id(param) in by_id:
-                setattr(module, name, by_id[id(param)])
+        for name, old in list(module._parameters.items()):
+            if id(old) in by_id:
+                setattr(module, name, by_id[id(old)])
     Registry.from_module(model)
 
 
@@ -50,22 +50,20 @@ def take_rows(
     held = sum(value.nbytes for value in values if build.holds_memory(value))
     mapped = zip(*ranks.gather_objects(list(map(build.is_mapped, values))), strict=True)
     to_meta(model, infos)
-    rows = {}
-    for info, is_mapped in zip(infos, map(all, mapped), strict=True):
-        value = values.pop(0)
-        if is_mapped:  # every rank can read its own from the file
-            rows[info.name] = value[rows_of(len(value), mesh)].clone()
-        else:
-            rows[info.name] = _scatter(value, build, mesh)
-    value = None
+    rows = {
+        info.name: _own_rows(values.pop(0), build, mesh, all(on_each_rank))
+        for info, on_each_rank in zip(infos, mapped, strict=True)
+    }
     build.close()
     model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
     return rows, held
 
 
-def _scatter(value: Tensor, build: DeferredBuild, mesh: Any) -> Tensor:
-    """Have rank 0 make each rank's rows in turn, and send them."""
+def _own_rows(value: Tensor, build: DeferredBuild, mesh: Any, is_mapped: bool) -> Tensor:
+    """Return this rank's rows: from the file that is mapped, or else as rank 0 makes them."""
     own, group = rows_of(len(value), mesh), ranks.host_group()
+    if is_mapped:
+        return value[own].clone()
     if ranks.rank():
         rows = torch.empty(own.stop - own.start, *value.shape[1:], dtype=value.dtype, device="cpu")
         if rows.numel():

@@ -22,6 +22,10 @@ def _generator(func: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
     return kwargs.get("generator") or torch.default_generator
 
 
+def _state_of(generator: torch.Generator | None) -> Tensor | None:
+    return None if generator is None else generator.get_state()
+
+
 @contextlib.contextmanager
 def _drawing(generator: torch.Generator | None, state: Tensor | None) -> Iterator[None]:
     """Put a generator into an earlier state for a block."""
@@ -69,9 +73,11 @@ class Fill:
         def fill(tensor: Tensor) -> None:
             func(tensor, *rest, **kwargs)
 
+        longest = start + count - edges[-1] if generator else 1
+        scratch = torch.empty(longest, dtype=target.dtype, device="cpu")
         for first, stop in itertools.pairwise([*edges, start + count]):
-            blocks.append((first, stop, generator and generator.get_state()))
-            fill(torch.empty(stop - first if generator else 1, dtype=target.dtype, device="cpu"))
+            blocks.append((first, stop, _state_of(generator)))
+            fill(scratch[: stop - first])
         cost = 1 + (earlier.cost if earlier else 0)
         return Fill(target.dtype, old.nbytes, earlier, fill, generator, tuple(blocks), cost)
 
@@ -85,10 +91,12 @@ class Fill:
         for first, stop, state in self.blocks:
             low, high = max(first, start), min(stop, start + len(out))
             if low < high:
-                block = out.new_empty(stop - first)
+                part = out[low - start : high - start]
+                block = part if len(part) == stop - first else out.new_empty(stop - first)
                 with _drawing(self.generator, state):
                     self.fill(block)
-                out[low - start : high - start] = block[low - first : high - first]
+                if block is not part:
+                    part.copy_(block[low - first : high - first])
 
 
 @attrs.frozen(eq=False)
@@ -133,7 +141,7 @@ class Operation:
         """Describe a call that is about to be made."""
         cost = 1 + max((recipe.cost for recipe in _recipes(inputs)), default=0)
         generator = _generator(func, kwargs)
-        state = generator and generator.get_state()
+        state = _state_of(generator)
         return Operation(func, inputs, spec, written, generator, state, cost)
 
 
@@ -166,7 +174,7 @@ def is_streamed(recipe: Recipe, tensor: Tensor) -> TypeGuard[Fill]:
 def make_rows(recipe: Fill, tensor: Tensor, rows: slice) -> Tensor:
     """Return some rows of a view of the recipe's storage."""
     values = tensor.new_empty(rows.stop - rows.start, *tensor.shape[1:])
-    recipe.write(values.view(-1), tensor.storage_offset() + rows.start * tensor.stride(0))
+    recipe.write(values.view(-1), int(tensor.storage_offset()) + rows.start * tensor.stride(0))
     return values
 
 
@@ -176,7 +184,7 @@ def write_rows(recipe: Fill, tensor: Tensor, rows: Tensor) -> None:
     each = max(1, BLOCK_ELEMENTS // width)
     for first in (rows.clamp(0, len(tensor) - 1) // each * each).unique().tolist():
         block = tensor.data[first : first + each]
-        recipe.write(block.view(-1), block.storage_offset())
+        recipe.write(block.view(-1), int(block.storage_offset()))
 
 
 def run_into(recipe: Recipe, storage: UntypedStorage) -> None:
@@ -227,7 +235,7 @@ def _make(recipe: Recipe, uses: Any, made: dict[Recipe, UntypedStorage]) -> Unty
     return storage
 
 
-def _value(item: Any, storages: dict[Any, UntypedStorage]) -> Any:
+def _value(item: Any, storages: dict[Any, Any]) -> Any:
     if isinstance(item, Argument):
         return item.on(storages.get(item.source, item.source))
     return item.read() if isinstance(item, Reread) else item

@@ -32,7 +32,7 @@ class Bags(NamedTuple):
     rows: Tensor
     bags: Tensor
     weights: Tensor
-    count: int
+    number: int  # of bags
 
     @staticmethod
     def of_single(rows: Tensor) -> "Bags":
@@ -92,7 +92,7 @@ class ShardedTable:
         copies = dist.get_world_size(group) // owners_in_group
         rows_each = max(1, -(-self._length // owners_in_group))
         owners, order = torch.sort(bags.rows // rows_each, stable=True)
-        keys = owners * bags.count + bags.bags[order]
+        keys = owners * bags.number + bags.bags[order]
         is_first = torch.diff(keys, prepend=keys.new_full((1,), -1)) != 0
         columns = (bags.rows[order] % rows_each, is_first, bags.weights[order])
         entries = torch.stack([column.double() for column in columns], dim=1).repeat(copies, 1)
@@ -129,7 +129,7 @@ class ShardedTable:
             )
         sums = _all_to_all(sums, parts.received, parts.sent, group)
         if bags is not self._no_bags:
-            total = sums.new_zeros(bags.count, self._width)
+            total = sums.new_zeros(bags.number, self._width)
             self._answers.append(total.index_add_(0, parts.sent_bags, sums))
 
     def sum_bags(self, bags: Bags) -> Tensor:
@@ -152,7 +152,7 @@ class ShardedTable:
         count, pieces = 0, []
         for bags, _ in own:
             pieces.append((bags.rows, bags.bags + count, bags.weights))
-            count += bags.count
+            count += bags.number
         rows, numbers, weights = map(torch.cat, zip(*pieces, strict=True))
         parts = self._send(Bags(rows, numbers, weights, count), None)
         values = torch.cat([grad for _, grad in own])[parts.sent_bags] / dist.get_world_size()
@@ -190,7 +190,7 @@ class _SumBags(torch.autograd.Function):
         table, bags, use, padding_idx = ctx.lookup
         if padding_idx is not None:
             learns = bags.rows != padding_idx % len(table.shard)
-            bags = Bags(bags.rows[learns], bags.bags[learns], bags.weights[learns], bags.count)
+            bags = Bags(bags.rows[learns], bags.bags[learns], bags.weights[learns], bags.number)
         table.add_gradient(bags, grad, use)
         return (None,) * 5
 
