@@ -5,6 +5,10 @@ import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
+# Between them these rules have every kind of Triton kernel, dense and sparse.
+INTERPRETED_RULES = {"adamw", "adafactor", "row_wise_adagrad"}
+EVERY_RULE_INTERPRETED = "test_float32_follows_the_oracle_at_every_step"
+
 
 def _runs_on_devices(config):
     return config.option.markexpr.split()[:1] == ["gpu"]
@@ -17,6 +21,27 @@ def pytest_configure(config):
     """
     if not _runs_on_devices(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(config, items):
+    """Triton's interpreter is slow, so it gives all rules one test, and a few rules the others.
+
+    ``-k triton`` runs them all.
+    """
+    if "triton" not in config.option.keyword:
+        config.hook.pytest_deselected(items=list(filter(_repeats_in_the_interpreter, items)))
+        items[:] = [item for item in items if not _repeats_in_the_interpreter(item)]
+
+
+def _repeats_in_the_interpreter(item):
+    call = getattr(item, "callspec", None)
+    return (
+        call is not None
+        and call.params.get("target") == ("triton", "cpu")
+        and "case" in call.params
+        and item.originalname != EVERY_RULE_INTERPRETED
+        and INTERPRETED_RULES.isdisjoint(call.id.split("-"))
+    )
 
 
 def pytest_runtest_setup(item):

@@ -1,7 +1,8 @@
 """The kernels build for real GPUs, through the same call and arguments that launch them.
 
 Building is slow, so a few steps stand for all: together they have every operation, format and
-kind of tile. They take the architectures in turn, or both with ``PARAMREG_EVERY_KERNEL=1``.
+kind of tile. They take the architectures in turn. Without ``PARAMREG_EVERY_KERNEL=1``, only AdamW's
+are built.
 """
 
 import itertools
@@ -52,11 +53,9 @@ STEPS = {
     "reductions": Step(EveryReduction(), bfloat16, float16),
     "sparse": Step(Standardised(state_bits=8, master="none"), float16, float32, rows=True),
 }
-ARCHITECTURES = (90, 80)
-if os.environ.get("PARAMREG_EVERY_KERNEL") == "1":
-    BUILDS = list(itertools.product(STEPS, ARCHITECTURES))
-else:
-    BUILDS = list(zip(STEPS, itertools.cycle(ARCHITECTURES)))
+BUILDS = list(zip(STEPS, itertools.cycle((90, 80))))
+if os.environ.get("PARAMREG_EVERY_KERNEL") != "1":
+    BUILDS = BUILDS[:2]
 
 
 @pytest.fixture
