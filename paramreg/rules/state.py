@@ -12,6 +12,10 @@ from paramreg.schedules import is_number
 _LEVELS = ("element", "row", "column", "tensor", "rule")
 
 
+def _as_shape(shape: Sequence[int] | None) -> tuple[int, ...] | None:
+    return None if shape is None else tuple(shape)
+
+
 @attrs.frozen
 class State:
     """One tensor of a rule's state.
@@ -29,9 +33,7 @@ class State:
         default="element", kw_only=True
     )
     exact: bool = attrs.field(default=False, kw_only=True)
-    shape: tuple[int, ...] | None = attrs.field(
-        default=None, kw_only=True, converter=attrs.converters.optional(tuple)
-    )
+    shape: tuple[int, ...] | None = attrs.field(default=None, kw_only=True, converter=_as_shape)
 
     def __attrs_post_init__(self) -> None:
         if self.per not in _LEVELS:

@@ -25,7 +25,8 @@ def without_halves(kernel: Kernel, grad_dtype: torch.dtype) -> Kernel:
     kernel, stores = kernel.with_results(rewritten(kernel.results, new.get)), {}
     for buffer, value in kernel.stores.items():
         if buffer.dtype is not None and buffer.dtype in HALF_DTYPES:
-            buffer, value = buffer._replace(dtype=torch.int16), _narrowed(value, buffer.dtype).node
+            value = _narrowed(value, buffer.dtype).node
+            buffer = buffer._replace(dtype=torch.int16)
         stores[buffer] = value
     return attrs.evolve(kernel, stores=stores)
 
