@@ -1,7 +1,7 @@
 """SOAP: Adam in the eigenbasis of Shampoo's preconditioner."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 import torch
@@ -42,6 +42,8 @@ class SOAP(Descent):
     correct_bias: bool = True
     normalize_gradient: bool = False
     eps: Real = real(1e-8)
+
+    on_touched_rows: ClassVar[bool] = False  # the same for tables that are too large to rotate
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()

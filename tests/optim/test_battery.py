@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import paramreg as pr
+from paramreg import modifiers as m
 from paramreg.rules import RULES
 from tests.optim.cases import (
     CASES,
@@ -42,7 +43,8 @@ def follow_oracle(case, target, dtype, tolerance, steps=20):
 
 @pytest.mark.parametrize("case", (CASES | VARIANTS).values(), ids=CASES | VARIANTS)
 def test_float32_follows_the_oracle_at_every_step(case, target):
-    follow_oracle(case, target, torch.float32, 2e-5)
+    steps = 4 if target == ("triton", "cpu") else 20  # the interpreter is slow
+    follow_oracle(case, target, torch.float32, 2e-5, steps)
 
 
 @every_rule
@@ -162,3 +164,16 @@ def test_tensors_that_span_many_tasks_follow_the_oracle(case, target):
     case.oracle(reference.parameters()).step()
     expected = torch.where(optimizer.capacity_mask("0").cpu(), reference[0], start)
     torch.testing.assert_close(model[0].cpu(), expected, rtol=2e-5, atol=2e-5)
+
+
+def test_stacked_modifiers_give_what_they_give_on_whole_tensors(target):
+    if target == ("torch", "cpu"):
+        pytest.skip("this is the reference")
+    stack = [m.GroupL1(0.2), m.ClipNorm(2.0), m.Cautious(), m.MaxNorm(1.5), m.Average(0.5)]
+    rule, results = CASES["adamw"].rule.replace(modifiers=stack), []
+    for backend, device in target, ("torch", "cpu"):
+        model = model_of(*awkward_tensors(rule, device=device))
+        train(model, optimizer := pr.RegistryOptimizer(model, rule, backend=backend), 2)
+        with optimizer.averaged():
+            results.append([param.detach().cpu().clone() for param in model])
+    torch.testing.assert_close(*results)

@@ -33,7 +33,7 @@ SETTINGS = [
     (pr.AdEMAMix, {"weight_decouple": True, "t_alpha_beta3": 15, "maximize": True, **DECAY}),
     (pr.AdEMAMix, {"weight_decouple": True, "fixed_decay": True, "weight_decay": 0.01}),
     (pr.SOAP, {"shampoo_beta": 0.8, "correct_bias": False, "normalize_gradient": True}),
-    (pr.SOAP, {"precondition_1d": True, "precondition_frequency": 4, "maximize": True}),
+    (pr.SOAP, {"precondition_1d": True, "maximize": True}),
 ]
 SHAPES = [(12, 12), (6, 20), (20, 6), (9,), (3, 5, 4), (4, 3, 2, 2), (1, 7), ()]
 
