@@ -22,6 +22,14 @@ every_rule = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 pytestmark = pytest.mark.usefixtures("precise_muon")
 
 
+def every_rule_in_bfloat16(and_in):
+    """Each dtype takes kernels of its own, so only a rule of each kind meets the second too."""
+    kinds = ["sgd", "adamw", "ftrl", "row_wise_adagrad", "lamb", "muon", "torch_rule"]
+    pairs = [(name, torch.bfloat16) for name in CASES] + [(name, and_in) for name in kinds]
+    cases = [pytest.param(CASES[name], dtype, id=f"{dtype}-{name}") for name, dtype in pairs]
+    return pytest.mark.parametrize(("case", "dtype"), cases)
+
+
 def test_the_battery_has_every_rule():
     assert set(RULES.values()) <= {type(case.rule) for case in CASES.values()}
 
@@ -52,8 +60,7 @@ def test_float64_follows_the_oracle_closely(case, target):
     follow_oracle(case, target, torch.float64, 1e-10, steps=5)
 
 
-@every_rule
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@every_rule_in_bfloat16(and_in=torch.float16)
 def test_a_master_equals_the_float32_run_on_the_same_gradients(case, target, dtype):
     half, full = (model_of(*awkward_tensors(case.rule, device=target.device)) for _ in range(2))
     registry = pr.Registry.from_module(half)
@@ -70,8 +77,7 @@ def test_a_master_equals_the_float32_run_on_the_same_gradients(case, target, dty
     assert_identical(half, [master.to(dtype) for master in masters])
 
 
-@every_rule
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@every_rule_in_bfloat16(and_in=torch.float32)
 def test_masked_elements_keep_every_bit_and_the_others_train(case, target, dtype):
     masked, free = (model_of(*awkward_tensors(case.rule, device=target.device)) for _ in range(2))
     optimizers = []
@@ -166,14 +172,12 @@ def test_tensors_that_span_many_tasks_follow_the_oracle(case, target):
     torch.testing.assert_close(model[0].cpu(), expected, rtol=2e-5, atol=2e-5)
 
 
-def test_stacked_modifiers_give_what_they_give_on_whole_tensors(target):
-    if target == ("torch", "cpu"):
-        pytest.skip("this is the reference")
+def test_stacked_modifiers_give_the_float64_result(target):
     stack = [m.GroupL1(0.2), m.ClipNorm(2.0), m.Cautious(), m.MaxNorm(1.5), m.Average(0.5)]
     rule, results = CASES["adamw"].rule.replace(modifiers=stack), []
-    for backend, device in target, ("torch", "cpu"):
-        model = model_of(*awkward_tensors(rule, device=device))
+    for backend, device, dtype in (*target, torch.float32), ("torch", "cpu", torch.float64):
+        model = model_of(*awkward_tensors(rule, dtype, device))
         train(model, optimizer := pr.RegistryOptimizer(model, rule, backend=backend), 2)
         with optimizer.averaged():
-            results.append([param.detach().cpu().clone() for param in model])
+            results.append([param.detach().to("cpu", torch.float32, copy=True) for param in model])
     torch.testing.assert_close(*results)
