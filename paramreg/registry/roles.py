@@ -26,7 +26,8 @@ _POSITION_NAME = re.compile(r"(^|_)(pos|position|positional|rel)(_|$)")
 _NO_MAP_NAME = re.compile(r"^(A_logs?|log_A\w*|A_imag|D)$")
 
 _HEAD_NAME = re.compile(
-    r"(^|(?<!conv)_)(heads?|classif(ier)?)$|^(embed_out|head_dist|last_linear|qa_outputs|score)$"
+    r"(^|(?<!conv)_)(heads?|classif(ier)?)$"
+    r"|^(embed_out|head_dist|last_linear|lm_loss|pred_layer|qa_outputs|score|vocab_projector)$"
 )
 _HEAD_NAME_IF_LAST = ("decoder", "fc", "output", "output_layer", "output_projection", "proj_out")
 _ROUTER_NAME = re.compile(r"(^|_)router(_|$)")
@@ -60,17 +61,21 @@ def layer_roles(module: nn.Module, leaf: str, param: Tensor) -> tuple[str, ...]:
 def _weight_roles(module: nn.Module, param: Tensor) -> tuple[str, ...]:
     if param.ndim != 3:
         return ("weight",)
-    if isinstance(module, nn.modules.conv._ConvNd) or _is_named(type(module), _CONVOLUTION_CLASS):
+    kind: type = type(module)
+    if isinstance(module, nn.modules.conv._ConvNd) or _is_named(kind, _CONVOLUTION_CLASS):
         return "weight", "kernel"
-    # The attribute is that of transformers' classes of experts.
-    return ("weight", "transposed") if vars(module).get("is_transposed") is True else ("weight",)
+    # All but one of transformers' classes of experts say how they are stored.
+    if vars(module).get("is_transposed") is True or kind.__name__ == "Llama4TextExperts":
+        return "weight", "transposed"
+    return ("weight",)
 
 
 def _is_a_norm(module: nn.Module, for_a_matrix: bool) -> bool:
     """A class such as ``WeightNormLinear`` has a norm's vectors, but its matrix is a weight."""
     if isinstance(module, _TORCH_NORMS + _PROJECTIONS + TABLES):
         return isinstance(module, _TORCH_NORMS)
-    return _is_named(type(module), _ONLY_A_NORM_CLASS if for_a_matrix else _NORM_CLASS)
+    kind: type = type(module)
+    return _is_named(kind, _ONLY_A_NORM_CLASS if for_a_matrix else _NORM_CLASS)
 
 
 @functools.lru_cache(maxsize=1024)
