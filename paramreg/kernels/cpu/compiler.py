@@ -9,7 +9,6 @@ import numba
 from llvmlite import binding
 from numba.core.codegen import get_host_cpu_features
 
-
 # Code lives as long as its engine. The cache is not enough: two threads may compile one source.
 _engines: list[Any] = []
 
