@@ -1,6 +1,7 @@
 """Published models: their tags, and AdamW against torch's with groups made by hand."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -67,7 +68,7 @@ def test_a_published_model_is_tagged_rightly_and_trains_as_with_torch(name, kind
     theirs = torch.optim.AdamW(groups, fused=True, **settings)
     torch.manual_seed(0)
     gradients = [torch.autograd.grad(twin(**batch()).loss, list(twin.parameters())) for _ in "ab"]
-    for step in range(4):
+    for step in range(20 if os.environ.get("PARAMREG_EVERY_KERNEL") else 4):
         for mine, its, grad in zip(
             model.parameters(), twin.parameters(), gradients[step % 2], strict=True
         ):

@@ -1,6 +1,7 @@
 """What must hold for every rule, on every backend."""
 
 import io
+import os
 
 import pytest
 import torch
@@ -20,11 +21,13 @@ from tests.optim.cases import (
 
 every_rule = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 pytestmark = pytest.mark.usefixtures("precise_muon")
+IN_FULL = bool(os.environ.get("PARAMREG_EVERY_KERNEL"))  # as in CI
 
 
 def every_rule_in_bfloat16(and_in):
-    """Each dtype takes kernels of its own, so only a rule of each kind meets the second too."""
+    """Each dtype takes kernels of its own, so a quick run gives the second to a few rules."""
     kinds = ["sgd", "adamw", "ftrl", "row_wise_adagrad", "lamb", "muon", "torch_rule"]
+    kinds = list(CASES) if IN_FULL else kinds
     pairs = [(name, torch.bfloat16) for name in CASES] + [(name, and_in) for name in kinds]
     cases = [pytest.param(CASES[name], dtype, id=f"{dtype}-{name}") for name, dtype in pairs]
     return pytest.mark.parametrize(("case", "dtype"), cases)
@@ -51,7 +54,7 @@ def follow_oracle(case, target, dtype, tolerance, steps=20):
 
 @pytest.mark.parametrize("case", (CASES | VARIANTS).values(), ids=CASES | VARIANTS)
 def test_float32_follows_the_oracle_at_every_step(case, target):
-    steps = 4 if target == ("triton", "cpu") else 20  # the interpreter is slow
+    steps = 4 if target == ("triton", "cpu") and not IN_FULL else 20  # the interpreter is slow
     follow_oracle(case, target, torch.float32, 2e-5, steps)
 
 
