@@ -26,9 +26,9 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     """Triton's interpreter is slow, so it gives all rules one test, and a few rules the others.
 
-    ``-k triton`` runs them all.
+    ``-k triton`` runs them all, and so does CI.
     """
-    if "triton" not in config.option.keyword:
+    if "triton" not in config.option.keyword and not os.environ.get("PARAMREG_EVERY_KERNEL"):
         config.hook.pytest_deselected(items=list(filter(_repeats_in_the_interpreter, items)))
         items[:] = [item for item in items if not _repeats_in_the_interpreter(item)]
 
