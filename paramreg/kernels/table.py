@@ -72,9 +72,6 @@ class TableLauncher(Launcher):
             self.set_addresses(len(FIELDS) + place, [each.buffers[place] for each in operands])
         self._single_elements = [i for i, each in enumerate(operands) if each.param.numel() == 1]
 
-    def dtype_of(self, buffer: Buffer) -> torch.dtype:
-        return buffer.dtype or self.grad_dtype
-
     def counts(self, kernel: Kernel) -> np.ndarray:
         """What a dense kernel's tasks count in each tensor: rows if it needs them, else items."""
         matrices, height, width = self.table[:, : field("first_index")].T

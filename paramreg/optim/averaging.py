@@ -21,7 +21,7 @@ def averaging_entries(entries: Entries) -> list[Entry]:
 
 
 @contextlib.contextmanager
-def averages_shown(entries: Entries, updates: int, seed: int = 0) -> Iterator[None]:
+def averages_shown(entries: Entries, updates: int, seed: int) -> Iterator[None]:
     """Write the averages over the weights, and afterwards restore every bit of those."""
     trained: list[tuple[Entry, list[Tensor]]] = []
     try:
