@@ -1,5 +1,5 @@
 # The run of shakespeare.yaml in about 5 bytes a parameter, where float32 AdamW takes 16.
-# On a CPU without bfloat16 instructions it is several times slower. See docs/precision.md.
+# On a CPU without bfloat16 instructions it is about 15 times slower. See docs/storage.md.
 #   paramreg train shakespeare_lean data.train=input.txt
 base: shakespeare
 

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import paramreg as pr
 from paramreg import brew
 from paramreg.errors import ConfigError
+from tests.optim.oracles import published
 from tests.optim.test_live_changes import ones, unit_step
 
 
@@ -70,8 +71,8 @@ def write_rates(product):
 
 
 def timm_scheduler(optimizer):
-    timm = pytest.importorskip("timm.scheduler")
-    timm.StepLRScheduler(optimizer, decay_t=1, decay_rate=0.5).step(1)
+    scheduler = published("timm.scheduler.step_lr:StepLRScheduler")
+    scheduler(optimizer, decay_t=1, decay_rate=0.5).step(1)
 
 
 @pytest.mark.parametrize(

@@ -27,9 +27,10 @@ def optimizer_class(path: str) -> type | None:
     if spec is None or spec.origin is None:
         return None
     if spec.name == "timm":  # under another name, since importing timm itself needs torchvision
-        package = sys.modules.setdefault("timm_optim", types.ModuleType("timm_optim"))
-        package.__path__ = [str(Path(spec.origin).with_name("optim"))]
-        module = module.replace("timm.optim", "timm_optim")
+        folder = module.split(".")[1]
+        package = sys.modules.setdefault(f"timm_{folder}", types.ModuleType(f"timm_{folder}"))
+        package.__path__ = [str(Path(spec.origin).with_name(folder))]
+        module = module.replace(".", "_", 1)
     return getattr(importlib.import_module(module), name)
 
 
