@@ -76,11 +76,11 @@ def from_half(param: Word, extra: Word | None, dtype: torch.dtype, extra_bits: i
     if extra is not None:
         is_ordinary = (size > 0) & (size < infinity)
         place += choose(is_ordinary, extra << (spare - extra_bits), 0)
-    if dtype == torch.bfloat16:
-        return place.as_float()
-    subnormal = bits_of((place + bits_of(_SMALLEST_FLOAT16)).as_float() - _SMALLEST_FLOAT16)
-    normal = place + choose(size < infinity, 112 << 23, 224 << 23)
-    return (choose(place < 1 << 23, subnormal, normal) | (param & _SIGN)).as_float()
+    if dtype == torch.float16:
+        subnormal = bits_of((place + bits_of(_SMALLEST_FLOAT16)).as_float() - _SMALLEST_FLOAT16)
+        normal = place + choose(size < infinity, 112 << 23, 224 << 23)
+        place = choose(place < 1 << 23, subnormal, normal) | (param & _SIGN)
+    return place.as_float() if extra is None else place.as_decoded()
 
 
 def to_half(value: Expr, noise: Word, dtype: torch.dtype, extra_bits: int) -> tuple[Word, Word]:
@@ -136,7 +136,7 @@ def from_codes(codes: Word, ends: Word) -> Expr:
     level = codes & grid.mask
     size = bits_of((level * grid.spacing + grid.start).as_float() - grid.offset)
     size = choose(level.equals(grid.mask), _INFINITY, choose(level.equals(0), 0, size))
-    return (size | (codes & choose(grid.signed, _SIGN, 0))).as_float()
+    return (size | (codes & choose(grid.signed, _SIGN, 0))).as_decoded()
 
 
 def to_codes(value: Expr, noise: Word) -> tuple[Word, Word]:
@@ -155,7 +155,7 @@ def to_codes(value: Expr, noise: Word) -> tuple[Word, Word]:
     ends = (high << 16) | low | choose(signed, 0x8000, 0)
 
     grid, unit = _Grid.of(ends), 1 << 16  # levels have 16 bits of fraction, to meet the noise
-    above = (bits_of(size.as_float() + grid.offset) - grid.start).to_real()
+    above = (bits_of(abs(value) + grid.offset) - grid.start).to_real()
     level = above * (unit / grid.spacing.to_real())
     least, most = ops.where(signed, 0, unit), (grid.mask << 16).to_real()
     level = ops.where(level > least, level, least)

@@ -7,6 +7,8 @@ from paramreg.rules.expression import Expr, Operand, Per, as_number
 
 WordOperand: TypeAlias = "Word | int"
 
+DECODED = "decoded"  # a label that changes no value
+
 
 def _node(value: WordOperand) -> Expr:
     if isinstance(value, Word):
@@ -52,6 +54,10 @@ class Word:
     def as_float(self) -> Expr:
         """The float32 that has these bits."""
         return Expr("from_bits", self.node)
+
+    def as_decoded(self) -> Expr:
+        """``as_float``, marked as the end of some decoding, which a backend may do beforehand."""
+        return Expr("from_bits", self.node, label=DECODED)
 
     def to_real(self) -> Expr:
         """The nearest real."""

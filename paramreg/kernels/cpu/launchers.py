@@ -10,7 +10,8 @@ from torch import Tensor
 
 from paramreg.kernels.cpu.chain import chained
 from paramreg.kernels.cpu.compiler import compile_module
-from paramreg.kernels.cpu.lowering import ROWS_PER_BAND, dense_source
+from paramreg.kernels.cpu.dense import dense_source
+from paramreg.kernels.cpu.lowering import ROWS_PER_BAND
 from paramreg.kernels.cpu.sort import sort_kernel, sort_tasks
 from paramreg.kernels.cpu.threads import Calls, run_calls
 from paramreg.kernels.cpu.touched_rows import rows_source

@@ -6,9 +6,8 @@ the others each write a row of ``partials``.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-import torch
 from llvmlite import ir
 
 from paramreg.kernels.cpu.emitter import (
@@ -21,9 +20,9 @@ from paramreg.kernels.cpu.emitter import (
     Value,
     llvm_type,
 )
-from paramreg.kernels.cpu.halves import without_halves
 from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS, Buffer, Kernel, Total
 from paramreg.kernels.table import field
+from paramreg.kernels.words import DECODED
 from paramreg.rules.expression import Expr, Per, in_order
 
 ARGUMENTS = (
@@ -35,19 +34,15 @@ ARGUMENTS = (
 ROWS_PER_BAND = 256
 
 CACHE_LINE = 64
-_STRETCH = 32  # elements between prefetches; longer bursts stall AMD's processors
-_BYTES_AHEAD = 2304  # no multiple of a page, whose lines would compete for a set of the cache
 ZERO = LONG(0)
-# LLVM fills one register with reals; two make one of narrow values with fewer shuffles.
-_FOR_NARROW_VALUES = ("vectorize.width", 16), ("interleave.count", 1)
+_NOT_INTERLEAVED = (("interleave.count", 1),)
+# Two of AVX2's registers of reals make one of narrow values with fewer shuffles. On Intel's
+# AVX-512, LLVM would use half of each register, which is too little for a hash.
+_FOR_WORDS = (("vectorize.width", 16), *_NOT_INTERLEAVED)
 _FOR_ROW_SUMS = (("interleave.count", 2),)  # fixed, since it decides the sum's last bits
 
+Aside = dict[Expr, Value]  # for each value, a block's worth of room on the stack
 ElementLoop = contextlib.AbstractContextManager[tuple[Value, Value]]
-
-
-def dense_source(kernel: Kernel, grad_dtype: torch.dtype, width: int) -> str:
-    """A task is a range of one tensor's items, or of its rows. A ``width`` of 0 is any."""
-    return _Dense(without_halves(kernel, grad_dtype), width).source()
 
 
 class Lowering:
@@ -64,7 +59,8 @@ class Lowering:
         self.first_index: Value = ZERO
         self.is_narrow = any(buffer.holds_words for buffer in self.buffers)
         has_calls = any(node.op in LIBRARY_CALLS for node in kernel.nodes)
-        self.hints = _FOR_NARROW_VALUES if self.is_narrow and not has_calls else ()
+        has_words = self.is_narrow or bool(kernel.words)
+        self.hints = _FOR_WORDS if has_words and not has_calls else ()
 
     def visit_rows(self, start: Value, stop: Value) -> None:
         raise NotImplementedError
@@ -159,7 +155,7 @@ class Lowering:
         emit, total = self.emit, self.emit.variable(self.real(0))
         with self._blocks(in_order([term], ["row_mean"]), length, False) as (start, count):
             self._learn(n for n in in_order([term], ["row_mean"]) if n.per == Per.BLOCK)
-            with self._each_element(start, count, hints=_FOR_ROW_SUMS) as (_, at):
+            with self.each_element(start, count, hints=_FOR_ROW_SUMS) as (_, at):
                 emit.accumulate(total, self._elements([term], at)[term])
         return emit.fdiv(emit.load(total), emit.sitofp(length, self.real))
 
@@ -176,7 +172,7 @@ class Lowering:
             yield start, self.emit.least(self.emit.sub(length, start), LONG(BLOCK))
 
     @contextlib.contextmanager
-    def _each_element(
+    def each_element(
         self, start: Value, count: Value, first: Value = ZERO, hints: Hints = ()
     ) -> Iterator[tuple[Value, Value]]:
         """Loop over a block, giving each element's place in it and in the row.
@@ -192,41 +188,36 @@ class Lowering:
 
     def fetching_ahead(self, start: Value, count: Value) -> ElementLoop:
         """The loop over a block that first touches its memory."""
-        return self._each_element(start, count)
+        return self.each_element(start, count)
 
     def _update_block(self, start: Value, count: Value) -> None:
-        """One loop does the arithmetic. Narrowing and sums follow, from what it has set aside.
+        """Decoding, the arithmetic, the block's ends, narrowing and the sums each get a loop.
 
-        Codes must wait for their block's ends, and float64 sums would halve that loop's vectors.
+        Codes must wait for their block's ends, and float64 sums would halve a loop's vectors.
+        Short loops also keep their constants in registers, and their iterations overlap.
         """
         emit, kernel = self.emit, self.kernel
         late: set[Expr] = set()
         for node in kernel.nodes:
             if node.op in BLOCK_REDUCTIONS or late.intersection(node.args):
                 late.add(node)
+        early = [node for node in in_order(kernel.results, ["row_mean"]) if node not in late]
         stores = {b: value for b, value in kernel.stores.items() if b.per == Per.ELEMENT}
         late_stores = {buffer: value for buffer, value in stores.items() if buffer.holds_words}
         terms = [*kernel.totals.values(), *kernel.column_sums.values()]
-        extremes = {
-            node: emit.variable(WORD(2**31 - 1 if node.op == "block_min" else -(2**31)))
-            for node in kernel.nodes
-            if node.op in BLOCK_REDUCTIONS
-        }
+        extremes = [node for node in kernel.nodes if node.op in BLOCK_REDUCTIONS]
 
         self._learn(node for node in kernel.nodes if node.per == Per.BLOCK and node not in late)
+        aside = self._decode([node for node in early if node.label is DECODED], start, count)
         with self.fetching_ahead(start, count) as (i, at):
-            early = [node for node in in_order(kernel.results, ["row_mean"]) if node not in late]
-            values = self._elements(early, at)
-            aside = self._set_aside([*late_stores.values(), *terms], late, values, i)
-            for node, variable in extremes.items():
-                combine = emit.least if node.op == "block_min" else emit.greatest
-                emit.store(combine(emit.load(variable), values[node.args[0]]), variable)
+            values = self._elements(early, at, self._taken_from(aside, i))
+            needed = [*late_stores.values(), *terms, *(node.args[0] for node in extremes)]
+            self._set_aside(needed, late, values, aside, i)
             self._store({b: v for b, v in stores.items() if b not in late_stores}, values, at)
 
-        self.known |= {node: emit.load(variable) for node, variable in extremes.items()}
-        self._learn(
-            n for n in kernel.nodes if n in late and n.per == Per.BLOCK and n not in extremes
-        )
+        self._learn_extremes(extremes, aside, start, count)
+        derived = late.difference(extremes)
+        self._learn(node for node in kernel.nodes if node in derived and node.per == Per.BLOCK)
         self._store({b: v for b, v in kernel.stores.items() if b.per == Per.BLOCK}, self.known)
         with self._again(late_stores.values(), aside, start, count, self.hints) as (found, at):
             self._store(late_stores, found, at)
@@ -238,11 +229,32 @@ class Lowering:
                 place = emit.at(self.row[buffer], at)
                 emit.store(emit.fadd(emit.load(place), emit.converted(found[term], DOUBLE)), place)
 
+    def _decode(self, nodes: list[Expr], start: Value, count: Value) -> Aside:
+        aside = {node: self.emit.room(self.real, BLOCK) for node in nodes}
+        with self.each_element(start, count, hints=self.hints) as (i, at):
+            values = self._elements(nodes, at)
+            for node, pointer in aside.items():
+                self.emit.store(values[node], self.emit.at(pointer, i))
+        return aside
+
+    def _learn_extremes(self, nodes: list[Expr], aside: Aside, start: Value, count: Value) -> None:
+        emit, terms = self.emit, [node.args[0] for node in nodes]
+        best = {
+            n: emit.variable(WORD(2**31 - 1 if n.op == "block_min" else -(2**31))) for n in nodes
+        }
+        with self._again(terms, aside, start, count, _NOT_INTERLEAVED) as (found, _):
+            for node, variable in best.items():
+                combine = emit.least if node.op == "block_min" else emit.greatest
+                emit.store(combine(emit.load(variable), found[node.args[0]]), variable)
+        self.known |= {node: emit.load(variable) for node, variable in best.items()}
+
+    def _taken_from(self, aside: Aside, i: Value) -> dict[Expr, Value]:
+        return {node: self.emit.item(pointer, i) for node, pointer in aside.items()}
+
     def _set_aside(
-        self, needed: Sequence[Expr], late: set[Expr], values: dict[Expr, Value], i: Value
-    ) -> dict[Expr, Value]:
+        self, needed: list[Expr], late: set[Expr], values: dict[Expr, Value], aside: Aside, i: Value
+    ) -> None:
         """Keep on the stack what later loops need. They work out again what a real's bits give."""
-        aside: dict[Expr, Value] = {}
 
         def visit(node: Expr) -> None:
             if node in self.known or node in aside or node.per == Per.BLOCK:
@@ -250,7 +262,7 @@ class Lowering:
             if node.op == "load" and node.label not in self.kernel.stores:
                 return
             kind = None if node in late else values[node].type
-            if kind == self.real or node.op == "load":
+            if (kind == self.real and not _is_cheap(node)) or node.op == "load":
                 aside[node] = self.emit.room(kind, BLOCK)
                 self.emit.store(values[node], self.emit.at(aside[node], i))
             else:
@@ -259,21 +271,19 @@ class Lowering:
 
         for node in needed:
             visit(node)
-        return aside
 
     @contextlib.contextmanager
     def _again(
         self,
         results: Iterable[Expr],
-        aside: dict[Expr, Value],
+        aside: Aside,
         start: Value,
         count: Value,
         hints: Hints = (),
     ) -> Iterator[tuple[dict[Expr, Value], Value]]:
         """Another loop over the block, giving ``result`` and the element's place in the row."""
-        with self._each_element(start, count, hints=hints) as (i, at):
-            kept = {node: self.emit.item(pointer, i) for node, pointer in aside.items()}
-            yield self._elements(results, at, kept), at
+        with self.each_element(start, count, hints=hints) as (i, at):
+            yield self._elements(results, at, self._taken_from(aside, i)), at
 
     def _add_to(self, total: Total, term: Value) -> None:
         emit, variable = self.emit, self.running[total]
@@ -357,25 +367,6 @@ class Lowering:
         return emit.converted(value, self.real)
 
 
-class _Dense(Lowering):
-    def visit_rows(self, start: Value, stop: Value) -> None:
-        if not self.kernel.by_rows:
-            self.point_at(ZERO, start)
-            self.update_row(self.emit.sub(stop, start), in_blocks=True)
-            return
-        with self.emit.for_(start, stop) as row:
-            self.point_at(row, self.emit.mul(row, self.width))
-            self.update_row(self.width, in_blocks=True)
-
-    @contextlib.contextmanager
-    def fetching_ahead(self, start: Value, count: Value) -> Iterator[tuple[Value, Value]]:
-        """The processor's own prefetching stops at the end of each page, so help it."""
-        emit, stretch = self.emit, BLOCK if self.is_narrow else _STRETCH
-        with emit.for_(ZERO, count, stretch) as first:
-            for buffer in (buffer for buffer in self.buffers if buffer.per == Per.ELEMENT):
-                address = emit.ptrtoint(emit.at(self.row[buffer], emit.add(start, first)), LONG)
-                for line in range(0, stretch * buffer.item_bytes, CACHE_LINE):
-                    emit.prefetch(emit.add(address, LONG(_BYTES_AHEAD + line)))
-            stop = emit.least(emit.add(first, LONG(stretch)), count)
-            with self._each_element(start, stop, first, self.hints) as places:
-                yield places
+def _is_cheap(node: Expr) -> bool:
+    """Whether it only takes a real's size, or replaces some by a constant."""
+    return node.op == "abs" or (node.op == "where" and node.args[1].op == "constant")
