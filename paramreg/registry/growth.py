@@ -24,7 +24,7 @@ def inherit_values(grown: Registry, earlier: Registry) -> None:
         if old.shape == info.shape:
             info.set_value(old.full_value())
         elif has_gained_rows(old.shape, info.shape):
-            kept, fresh = full_tensor(old.full_value()), info.full_value()
+            kept, fresh = full_tensor(old.full_value()), full_tensor(info.full_value())
             info.set_value(torch.cat([kept.to(fresh.device), fresh[len(kept) :]]))
 
 

@@ -23,6 +23,8 @@ _RATE_ADJUSTMENTS = {
 }
 _NS_STEPS = 5
 _NEURON_RATE = 0.05  # NorMuon's beta2 is 0.95
+# transformers' layers that store one projection as (width, heads, size of a head).
+_HEADS_APART = frozenset({"XLNetRelativeAttention", "FunnelRelMultiheadAttention"})
 
 _Triple = tuple[Real, Real, Real]
 
@@ -88,8 +90,8 @@ class Muon(Rule):
         modules = info.keys.get(info.name, ())
         if "transposed" in info.tags or ("Conv1D" in modules and info.param.ndim == 2):
             return self.replace(layout="transposed")
-        is_stack = info.param.ndim == 3 and "kernel" not in info.tags
-        return self.replace(layout="stack") if is_stack else self
+        is_one_map = "kernel" in info.tags or not _HEADS_APART.isdisjoint(modules)
+        return self.replace(layout="stack") if info.param.ndim == 3 and not is_one_map else self
 
     def matrix_view(self, shape: Sequence[int]) -> tuple[int, int, int]:
         if self.layout in ("auto", "flatten") or len(shape) < 2:

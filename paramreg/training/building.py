@@ -11,6 +11,7 @@ from torch import nn
 
 from paramreg.optim.explain import describe
 from paramreg.registry import ParamInfo, Registry
+from paramreg.registry.growth import inherit_values
 from paramreg.registry.registry import require_shapes
 from paramreg.registry.tensors import HALF_DTYPES
 from paramreg.training import events, memory
@@ -155,10 +156,7 @@ def next_strategy(
         with deferred.recording():
             model = checked_model(task.build_model(train_data), task, "build_model")
         grown = _shard(stage, model, deferred, device, earlier.mesh, report)
-        before = {info.name: info for info in earlier.registry}
-        for info in grown.registry:
-            if info.name in before and before[info.name].shape == info.shape:
-                info.set_value(before[info.name].full_value())
+        inherit_values(grown.registry, earlier.registry)
         return grown
 
     earlier.release()

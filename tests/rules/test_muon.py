@@ -110,6 +110,16 @@ def gpt2_layer():
     return layer
 
 
+def xlnet_projection():
+    xlnet = pytest.importorskip("transformers.models.xlnet")
+    config = xlnet.XLNetConfig(d_model=16, n_head=4)
+    layer = xlnet.modeling_xlnet.XLNetRelativeAttention(config).requires_grad_(False)
+    for param in layer.parameters():
+        nn.init.normal_(param)
+    layer.q.requires_grad = True
+    return layer
+
+
 def helper_convolution():
     model = pr.ModelHelper(lambda model, x: brew.conv(model, x, "conv", 16, 3, bias=False))
     return model.build(torch.zeros(1, 2, 5))
@@ -122,6 +132,7 @@ def helper_convolution():
         (lambda: nn.Conv1d(2, 16, 3, bias=False), "flatten"),
         (lambda: nn.Conv2d(2, 16, 3, bias=False), "flatten"),
         (helper_convolution, "flatten"),
+        (xlnet_projection, "flatten"),
         (experts, "stack"),
         (lambda: experts(is_transposed=True), "transposed"),
         (gpt2_layer, "transposed"),

@@ -21,7 +21,7 @@ from paramreg.training.checkpoints import contents, shard_files
 from paramreg.training.distributed import deferred, fsdp, gathering, replay
 from tests.training import forking
 from tests.training.jobs import fit_and_keep, fit_until_signal, three_rules, with_sgd
-from tests.training.toys import WORDS, Net, Toy, hard_trainer, stop_after, toy_trainer
+from tests.training.toys import WORDS, Net, Table, Toy, hard_trainer, stop_after, toy_trainer
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 
@@ -119,6 +119,9 @@ def comparable_runs(root, group_size=None):
     train = {"strategy": "fsdp", "shard": Shard(units=[nn.Embedding, "body.*"])}
     sections = {"stages": stages, "warm_start": [start], "train": train}
     yield toy_trainer(Toy(layers=2), **sections, out=root / "grown"), 1e-5
+    stages, rule = [Stage(steps=3), Stage(steps=2, task={"rows": 110})], pr.Adam(lr=0.1)
+    sections = {"stages": stages, "optimizer": rule, "train": {"strategy": "fsdp"}}
+    yield toy_trainer(Table(), **sections, out=root / "more rows"), 1e-5
 
 
 def most_units_in_memory(trainer):

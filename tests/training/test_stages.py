@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import attrs
 import pytest
 import torch
 
@@ -12,6 +11,7 @@ from paramreg.training import Data, Stage, WarmStart, checkpoints, events
 from tests.training.levels import Levels, levels_trainer, write_rows
 from tests.training.toys import (
     Net,
+    Table,
     Toy,
     assert_identical,
     assert_same_run,
@@ -178,25 +178,6 @@ def test_warm_start_names_what_is_missing_and_is_not_repeated_on_resume(tmp_path
     fit_until_stopped(toy_trainer(warm_start=starts, out=tmp_path / "run", on_event=stop_after(4)))
     shutil.rmtree(tmp_path / "earlier")
     assert toy_trainer(warm_start=starts, out=tmp_path / "run").fit(resume=True)["steps"] == 10
-
-
-@attrs.define
-class Table(pr.Task):
-    """Row ``i`` of the table is pulled towards ``i``, by itself."""
-
-    rows: int = 100
-    width: int = 1
-
-    def dataset(self, path, split):
-        return [0] if split == "train" else None
-
-    def build_model(self, train_data):
-        table = torch.zeros(self.rows, 40)
-        return torch.nn.ParameterDict({"table": table, "other": torch.zeros(1, self.width)})
-
-    def loss(self, model, batch):
-        pulled = model["table"] - torch.arange(self.rows)[:, None]
-        return pulled.square().sum() + model["other"].sum(), 1
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,25 @@ class Toy(pr.Task):
         return model.table(torch.tensor(batch[0]))
 
 
+@attrs.define
+class Table(pr.Task):
+    """Row ``i`` of the table is pulled towards ``i``, by itself."""
+
+    rows: int = 100
+    width: int = 1
+
+    def dataset(self, path, split):
+        return [0] if split == "train" else None
+
+    def build_model(self, train_data):
+        table = torch.zeros(self.rows, 40)
+        return torch.nn.ParameterDict({"table": table, "other": torch.zeros(1, self.width)})
+
+    def loss(self, model, batch):
+        pulled = model["table"] - torch.arange(self.rows)[:, None]
+        return pulled.square().sum() + model["other"].sum(), 1
+
+
 def toy_trainer(task=None, *, train=None, **sections):
     """Ten steps of AdamW, unless told otherwise."""
     length = {} if "stages" in sections or "epochs" in (train or {}) else {"steps": 10}
