@@ -12,6 +12,7 @@ from torch import nn
 
 from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.registry import Registry, load_weights
+from paramreg.registry.tensors import HALF_DTYPES
 from paramreg.training import building, checkpoints, datasets, events, folder, hooks
 from paramreg.training.distributed import ranks
 from paramreg.training.hooks import evaluating, measure
@@ -109,12 +110,22 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
         device = ranks.choose_device(recipe.train.device)
     except ConfigError:  # the run has come from another machine
         device = ranks.choose_device("auto")
-    registry = Registry.from_module(model.to(device))
-    building.cast(registry, recipe.precision)
-    for info in registry:
-        info.value.drop_master()
-    load_weights(registry, source / folder.WEIGHTS)
+    _fill(Registry.from_module(model.to(device)), stage, source / folder.WEIGHTS)
     return TrainedModel(task=task, model=model.eval(), step=step, stage=stage, device=device)
+
+
+def _fill(registry: Registry, stage: StageRecipe, weights: Path) -> None:
+    """Give the model the dtypes and the values that it had in training, and no masters."""
+    building.cast(registry, stage.recipe.precision)
+    halves = [info for info in registry if info.param.dtype in HALF_DTYPES]
+    formats = stage.master_formats(registry) if halves else {}
+    for info in halves:
+        info.value.drop_master()
+        if formats.get(info, "").startswith("extra"):  # these round ties otherwise than torch
+            info.value.convert(formats[info])
+    load_weights(registry, weights)
+    for info in halves:
+        info.value.drop_master()
 
 
 def _checkpoint_in(run: Path, report: Callable[[events.Event], None]) -> Path:
