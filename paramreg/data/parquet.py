@@ -47,7 +47,7 @@ def _column(path: PathLike, name: str, values: Any) -> Column:
     from pyarrow import compute, types
 
     kind = values.type
-    values = arrow.chunked_array(values if hasattr(values, "chunks") else [values])
+    values = values if hasattr(values, "chunks") else arrow.chunked_array([values])
     try:
         if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
             texts = compute.binary_join(values.cast(arrow.list_(arrow.string())), ITEM_SEPARATOR)

@@ -18,6 +18,8 @@ _NORM_CLASS = re.compile(r"(Norm|norm|Normalization|GRN)(?![a-z])")
 _ONLY_A_NORM_CLASS = re.compile(r"(Layer|RMS|Group)Norm\w*$")
 _CONVOLUTION_CLASS = re.compile(r"Conv(olution)?(\d[dD])?(Layer)?$")
 _TABLE_CLASS = re.compile(r"Embeddings?$")
+# Most of transformers' classes of experts say how they are stored, but only since its version 5.
+_TRANSPOSED_EXPERTS = ("GptOssExperts", "Llama4TextExperts")
 
 _BIAS_NAME = re.compile(r"(^|_)bias(es)?($|_)")
 _GAIN_NAME = re.compile(r"^weight(_\w+)?_g$")
@@ -64,8 +66,7 @@ def _weight_roles(module: nn.Module, param: Tensor) -> tuple[str, ...]:
     kind: type = type(module)
     if isinstance(module, nn.modules.conv._ConvNd) or _is_named(kind, _CONVOLUTION_CLASS):
         return "weight", "kernel"
-    # All but one of transformers' classes of experts say how they are stored.
-    if vars(module).get("is_transposed") is True or kind.__name__ == "Llama4TextExperts":
+    if vars(module).get("is_transposed") is True or kind.__name__ in _TRANSPOSED_EXPERTS:
         return "weight", "transposed"
     return ("weight",)
 

@@ -32,7 +32,9 @@ class ModelFiles:
     def fetch(cls, source: str | Path) -> Self:
         """Read them from a folder or the hub."""
         config = cls.load(cls.library().AutoConfig.from_pretrained, source)
-        tokenizer = cls.load(cls.library().AutoTokenizer.from_pretrained, source)
+        tokenizer = cls.load(
+            cls.library().AutoTokenizer.from_pretrained, source, "the tokenizer of "
+        )
         if len(tokenizer) <= len(tokenizer.all_special_ids):  # the library's stand-in for none
             raise ConfigError(
                 f"{cls.SETTING}: {source} has no tokenizer. Write one there with save_pretrained.",
@@ -41,15 +43,17 @@ class ModelFiles:
         return cls(config, tokenizer)
 
     @classmethod
-    def load(cls, from_pretrained: Callable[..., Any], source: str | Path, **options: Any) -> Any:
+    def load(
+        cls, from_pretrained: Callable[..., Any], source: str | Path, part: str = "", **options: Any
+    ) -> Any:
         """Call one of the library's loaders. No code that comes with a model is run."""
         try:
             return from_pretrained(source, trust_remote_code=False, **options)
         except Exception as error:  # the hub client, tokenizers and safetensors each have their own
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(
-                f"{cls.SETTING}: cannot load {str(source)!r} ({cause}). Give {cls.CHOICES}, or a "
-                "folder written by save_pretrained.",
+                f"{cls.SETTING}: cannot load {part}{str(source)!r} ({cause}). Give {cls.CHOICES}, "
+                "or a folder written by save_pretrained.",
                 key=cls.SETTING,
             ) from error
 

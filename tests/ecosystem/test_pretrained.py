@@ -100,7 +100,7 @@ def test_norms_are_found_whatever_they_are_called(family):
         ("sam_vision_model", {}, {"rel_pos_h": "embedding"}),
         ("clip_vision_model", {}, {"class_embedding": "embedding"}),
         ("wav2vec2", {}, {"original0": "", "original1": "kernel weight"}),
-        ("mixtral", {}, {"gate.weight": "router weight", "down_proj": "weight"}),
+        ("mixtral", {}, {"gate.weight": "router weight", ("down_proj", "w2.weight"): "weight"}),
         ("llama4_text", {}, {"gate_up_proj": "transposed weight"}),
         ("gpt_oss", {}, {"router.bias": "bias router", "down_proj": "transposed weight"}),
     ],

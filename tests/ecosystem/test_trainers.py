@@ -46,6 +46,10 @@ def test_hugging_face_trainer(tmp_path, sparse):
         def forward(self, tokens, labels):
             return {"loss": self.net(tokens, labels, sparse=sparse)}
 
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, train_dataset=None):
+            return torch.utils.data.SequentialSampler(SAMPLES)
+
     def fit(seed, checkpoint=None):
         model = Model(seed)
         arguments = transformers.TrainingArguments(
@@ -53,15 +57,12 @@ def test_hugging_face_trainer(tmp_path, sparse):
             max_steps=STEPS,
             save_steps=HALFWAY,
             per_device_train_batch_size=4,
-            train_sampling_strategy="sequential",
             max_grad_norm=0,
             use_cpu=True,
             disable_tqdm=True,
         )
         optimizers = parts.make_optimizer(model, max_grad_norm=0.5), None
-        trainer = transformers.Trainer(
-            model, arguments, train_dataset=SAMPLES, optimizers=optimizers
-        )
+        trainer = InOrder(model, arguments, train_dataset=SAMPLES, optimizers=optimizers)
         trainer.train(resume_from_checkpoint=checkpoint)
         return values(model.net)
 

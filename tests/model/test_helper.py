@@ -16,6 +16,8 @@ from paramreg import brew
 from paramreg.errors import ConfigError, RegistryError
 
 X = torch.randn(4, 3, generator=torch.Generator().manual_seed(0))
+OLD_DYNAMO = torch.__version__ < "2.13"  # docs/models.md has its two limits
+SCHEDULED = pr.SGD(lr=pr.schedules.Linear(0.1, 0.0, steps=10))
 
 
 def tower(model, x):
@@ -28,7 +30,7 @@ def siamese(model, left, right):
             a = tower(model, left)
         with model.scope("right"):
             b = tower(model, right)
-    rule = pr.SGD(lr=pr.schedules.Linear(0.1, 0.0, steps=10))
+    rule = SCHEDULED if OLD_DYNAMO else pr.SGD(lr=pr.schedules.Linear(0.1, 0.0, steps=10))
     gain = model.create_param("gain", (1,), pr.init.Constant(2.0), tags="scale", optimizer=rule)
     return gain * (a * b).sum(-1)
 
@@ -192,7 +194,8 @@ def test_threads_do_not_see_each_others_scopes():
 def every_layer(model, tokens):
     x = brew.embedding(model, tokens, "table", 5, 4)
     with model.use_optimizer({"weight": pr.Muon(), "default": pr.AdamW()}), model.scope("block"):
-        x = x + model.checkpoint(lambda x: brew.causal_attention(model, x, "attention", 2), x)
+        attention = lambda x: brew.causal_attention(model, x, "attention", 2)  # noqa: E731
+        x = x + (attention(x) if OLD_DYNAMO else model.checkpoint(attention, x))
     x = brew.conv(model, brew.layer_norm(model, x, "ln"), "conv", 2, 1)
     x = brew.batch_norm(model, x, "bn")
     x = (

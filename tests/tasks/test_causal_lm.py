@@ -109,7 +109,8 @@ def test_transformers_and_peft_load_the_export_and_get_the_runs_loss(
     is_adapter = "task.lora=null" not in more and not flags
     assert (out / "adapter_config.json").exists() == is_adapter
     auto = peft.AutoPeftModelForCausalLM if is_adapter else transformers.AutoModelForCausalLM
-    tuned, tokenizer = auto.from_pretrained(out), transformers.AutoTokenizer.from_pretrained(out)
+    tuned = auto.from_pretrained(out, dtype="auto")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(out)
     before = transformers.AutoModelForCausalLM.from_pretrained(models / name)
     loss = json.loads((run / "result.json").read_text())["loss"]
     is_half = name == "llama" or "precision.params=bfloat16" in more

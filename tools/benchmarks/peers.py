@@ -20,10 +20,12 @@ def install() -> None:
 
 def optimizer_class(path: str) -> type | None:
     """The class at ``package.module:Class``, or None if that package is not installed."""
-    if str(FOLDER) not in sys.path:
-        sys.path.append(str(FOLDER))
     module, name = path.split(":")
-    spec = importlib.util.find_spec(module.partition(".")[0])
+    package_name = module.partition(".")[0]
+    # Only if need be: other libraries would find the folder's packages too.
+    if importlib.util.find_spec(package_name) is None and str(FOLDER) not in sys.path:
+        sys.path.append(str(FOLDER))
+    spec = importlib.util.find_spec(package_name)
     if spec is None or spec.origin is None:
         return None
     if spec.name == "timm":  # under another name, since importing timm itself needs torchvision

@@ -18,7 +18,8 @@ transformers = pytest.importorskip("transformers")
 def bert(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bert")
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
-    transformers.BertTokenizer(vocab={t: n for n, t in enumerate(tokens)}).save_pretrained(folder)
+    (folder / "vocab.txt").write_text("\n".join(tokens))
+    transformers.BertTokenizer.from_pretrained(folder).save_pretrained(folder)
     sizes = {"hidden_size": 16, "intermediate_size": 16, "max_position_embeddings": 12}
     config = transformers.BertConfig(
         vocab_size=len(tokens), num_hidden_layers=2, num_attention_heads=2, **sizes
