@@ -3,10 +3,10 @@
 
 import argparse
 import importlib
-import platform
 
 import torch
 from benchmarks import peers
+from llvmlite.binding import get_host_cpu_name
 
 ANY_DEVICE = ("dense", "rules", "memory", "sparse", "training_step")
 CPU_ONLY = (
@@ -31,7 +31,9 @@ def main() -> None:
     if arguments.install_peers:
         peers.install()
 
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+    hardware = f"{get_host_cpu_name()} with {torch.backends.cpu.get_cpu_capability()}"
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
     print(f"torch {torch.__version__}, {hardware}, {torch.get_num_threads()} threads")
     for part in arguments.parts or available:
         print(f"\n== {part}", flush=True)

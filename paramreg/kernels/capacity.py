@@ -56,6 +56,11 @@ def words(keys: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
+def threshold_of(size: int, key: Sequence[int], ratio: float, min_count: int) -> int:
+    """The threshold of one full tensor."""
+    return int(Thresholds([size], [key])(np.array([ratio]), np.array([min_count]))[0])
+
+
 class Thresholds:
     """Turns ratios and floors into thresholds for a list of full tensors."""
 

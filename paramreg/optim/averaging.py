@@ -44,10 +44,9 @@ def _show_average(entry: Entry, updates: int, seed: int) -> None:
     operands, scalars = entry.operands(), program.average_scalars(rule, int(entry.state["step"]))
     words = {"width": np.array(operands.view[2:])}
     if has_mask(rule):
-        keys = [capacity.mask_key(seed, entry.info.name)]
-        find = capacity.Thresholds([operands.full_size], keys)
-        thresholds = find(np.array([rule.capacity_ratio]), np.array([rule.min_capacity]))
-        words |= capacity.words(np.array(keys), thresholds)
+        key, size = capacity.mask_key(seed, entry.info.name), operands.full_size
+        threshold = capacity.threshold_of(size, key, rule.capacity_ratio, rule.min_capacity)
+        words |= capacity.words(np.array([key]), np.array([threshold]))
     inputs = StepInputs(np.array([scalars]), np.zeros(1, np.int64), words, torch.zeros(1, 0))
     kernel = program.average(masked=has_mask(rule))
     evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from paramreg.kernels import capacity
@@ -15,8 +14,8 @@ def mask_of(info: ParamInfo, seed: int, updates: int) -> Tensor:
     key, threshold = capacity.mask_key(seed, info.name), 0
     if info.trainable and info.optimizer is not None:
         rule = info.optimizer.at(updates)
-        find = capacity.Thresholds([info.param.numel()], [key])
-        threshold = int(find(np.array([rule.capacity_ratio]), np.array([rule.min_capacity]))[0])
+        size = info.param.numel()
+        threshold = capacity.threshold_of(size, key, rule.capacity_ratio, rule.min_capacity)
     return capacity.mask(info.param, key, threshold)
 
 

@@ -177,7 +177,7 @@ class RegistryOptimizer(torch.optim.Optimizer):
                 raise ConfigError(
                     f"minimize would update {list_names((i.name for i in replicated), most=3)} "
                     "before their gradients are reduced over the ranks. Shard the model with "
-                    "fully_shard, use paramreg's Trainer, or call backward() and step()."
+                    "fully_shard, or call backward() and step()."
                 )
         self._outside_dynamo(self._minimize, loss, grad_factor)
 

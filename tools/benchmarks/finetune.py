@@ -12,7 +12,7 @@ import transformers
 from benchmarks.resident import in_child, paramreg
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
-STEPS, BATCH, WORDS, TEST_ROWS, RATE = 8, 1, 24, 8, 5e-5
+STEPS, BATCH, WORDS, TEST_ROWS, RATE = 48, 1, 24, 8, 5e-5
 NARROW = [
     "precision={params: bfloat16, grads: bfloat16}",
     "optimizer.master=extra8",
@@ -118,7 +118,7 @@ def export(folder, model, is_lora):
     for form, (auto, flags) in forms.items():
         out = folder / f"{name}-{form}"
         paramreg("export", folder / name, "--out", out, *flags)
-        loaded = auto.from_pretrained(out)
+        loaded = auto.from_pretrained(out, dtype="auto")
         found = test_loss(loaded, transformers.AutoTokenizer.from_pretrained(out), folder)
         print(
             f"{name}: loss {loss:.4f}, and {found:.4f} from the exported {form} in {loaded.dtype}; "
