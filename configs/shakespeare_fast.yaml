@@ -1,4 +1,5 @@
 # The model of shakespeare.yaml in a fifth of its steps, with NorMuon on the blocks' matrices.
+# Most steps train half of the blocks, which learn as fast at this length and cost half as much.
 # The settings were chosen on the last 60,000 characters of the training part.
 #   paramreg train shakespeare_fast data.train=input.txt
 base: shakespeare
@@ -7,10 +8,10 @@ optimizer:
   # Warm up, hold, then fall to 0 at the last step. Muon follows the same rate, scaled.
   lr: &rate
     type: piecewise
-    boundaries: [135]
+    boundaries: [138]
     values:
-      - {type: linear, start: 7e-3, end: 7e-3, warmup: 10}
-      - {type: linear, start: 7e-3, end: 0}
+      - {type: linear, start: 1e-2, end: 1e-2, warmup: 10, steps: 138}
+      - {type: linear, start: 1e-2, end: 0, steps: 282}
   weight_decay: 0
 
 policies:
@@ -20,7 +21,7 @@ policies:
     optimizer:
       type: muon
       lr: *rate
-      lr_scale: 7
+      lr_scale: 4
       momentum: 0.85
       weight_decay: 0
       normalize: true
@@ -32,4 +33,8 @@ policies:
         - [2.347, -1.71, 0.423]
   - {name: "*.qkv.weight", set: {split: 3}}
 
-train: {steps: 410, eval_every: null, checkpoint_every: null}
+train: {steps: null, eval_every: null, checkpoint_every: null}
+
+stages:
+  - {steps: 360, task: {layers: 2}}
+  - {steps: 60}
