@@ -3,7 +3,7 @@
 import contextlib
 import math
 import random
-import urllib.parse
+import sqlite3
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -202,8 +202,10 @@ class Sweep:
             raise ConfigError(f"A sweep would replace {found[0]}. Give --out another folder.")
 
     def _open_storage(self, path: Path) -> Any:
+        # The path stays out of the URL, whose quoting differs between SQLAlchemy's versions.
+        engine = {"creator": lambda: sqlite3.connect(path, check_same_thread=False)}
         try:
-            return self._optuna.storages.RDBStorage(f"sqlite:///{urllib.parse.quote(str(path))}")
+            return self._optuna.storages.RDBStorage(f"sqlite:///{STUDY}", engine_kwargs=engine)
         except import_extra("sqlalchemy.exc", "sweep").DatabaseError as error:
             raise CheckpointError(
                 f"Cannot open {path}: {error.orig}. Restore it, or give --out another folder."

@@ -13,7 +13,7 @@ def mask_of(info: ParamInfo, seed: int, updates: int) -> Tensor:
     """True where the parameter may train, over its full shape."""
     key, threshold = capacity.mask_key(seed, info.name), 0
     if info.trainable and info.optimizer is not None:
-        rule = info.optimizer.at(updates)
+        rule: Any = info.optimizer.at(updates)
         size = info.param.numel()
         threshold = capacity.threshold_of(size, key, rule.capacity_ratio, rule.min_capacity)
     return capacity.mask(info.param, key, threshold)

@@ -25,7 +25,9 @@ def test_the_example_learns_and_its_run_stands_alone(tmp_path, monkeypatch):
     Path("train.jsonl").write_text("".join(rows * 16))
     Path("test.jsonl").write_text("".join(rows))
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LABELS]
-    transformers.BertTokenizer(vocab={w: n for n, w in enumerate(words)}).save_pretrained("bert")
+    Path("bert").mkdir()
+    Path("bert/vocab.txt").write_text("\n".join(words))
+    transformers.BertTokenizer.from_pretrained("bert").save_pretrained("bert")
     sizes = {
         "hidden_size": 16,
         "intermediate_size": 16,

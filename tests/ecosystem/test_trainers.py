@@ -56,6 +56,7 @@ def test_hugging_face_trainer(tmp_path, sparse):
             tmp_path,
             max_steps=STEPS,
             save_steps=HALFWAY,
+            report_to="none",
             per_device_train_batch_size=4,
             max_grad_norm=0,
             use_cpu=True,
@@ -90,7 +91,12 @@ def test_hugging_face_trainer_with_torchs_sparse_gradients(tmp_path):
     def fit(sparse):
         model = Model(sparse)
         arguments = transformers.TrainingArguments(
-            tmp_path, max_steps=2, save_strategy="no", max_grad_norm=0, use_cpu=True
+            tmp_path,
+            max_steps=2,
+            save_strategy="no",
+            max_grad_norm=0,
+            use_cpu=True,
+            report_to="none",
         )
         optimizer = parts.make_optimizer(model, max_grad_norm=0.1)
         optimizer.update_hyper_parameters({"momentum": 0}, tags="embedding")

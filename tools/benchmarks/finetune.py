@@ -82,6 +82,7 @@ def theirs(folder):
         max_grad_norm=0,
         save_strategy="no",
         use_cpu=True,
+        report_to="none",
         disable_tqdm=True,
     )
     rows = tokenized(folder / "train.jsonl", tokenizer)
