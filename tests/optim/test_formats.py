@@ -230,6 +230,36 @@ def test_touched_rows_get_the_bits_of_a_dense_step_and_the_others_keep_theirs(dt
             assert_identical([touched], [whole])
 
 
+class Reducing(Momenta):
+    """Only the weights depend on the reductions, whose order differs between backends."""
+
+    @staticmethod
+    def update(param, grad, state, hyper):
+        sizes = [reduce(abs(state.mean)) for reduce in (pr.ops.row_mean, pr.ops.column_mean)]
+        change = sum(sizes) + pr.ops.norm(state.square) / 100 + pr.ops.max(state.third)
+        return Momenta.update(param, grad, state, hyper) + change
+
+
+@pytest.mark.parametrize(("rule", "sparse"), [(Momenta, False), (Momenta, True), (Reducing, False)])
+def test_long_rows_beside_short_ones_store_the_bits_of_the_torch_backend(rule, sparse, device):
+    results = []
+    for backend, where in ("auto", device), ("torch", "cpu"):
+        model = model_of(*(draw(70, width).to(where) for width in (511, 512, 513, 768, 1413)))
+        optimizer = pr.RegistryOptimizer(model, rule(state_bits=8), backend=backend)
+        for step in range(3):
+            give_gradients(step, model)
+            for param in model:
+                # Each block gets a grid of its own, and every other one has no sign.
+                blocks = torch.arange(param.shape[1], device=where) // 128
+                grad = torch.where(blocks % 2 == 0, param.grad, param.grad.abs()) / 2.0**blocks
+                param.grad = grad.to_sparse(1) if sparse else grad
+            optimizer.step()
+        results.append(stored(optimizer))
+    ours, theirs = results
+    torch.testing.assert_close(ours[:5], theirs[:5])
+    assert_identical(ours[5:], theirs[5:])
+
+
 NARROWABLE = {name: case.rule for name, case in CASES.items() if name != "torch_rule"}
 
 

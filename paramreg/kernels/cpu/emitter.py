@@ -14,6 +14,8 @@ Hints: TypeAlias = tuple[tuple[str, int], ...]  # to the vectoriser, by LLVM's n
 
 WORD, LONG, FLOAT, DOUBLE = ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.DoubleType()
 BYTES = ir.IntType(8).as_pointer()
+ZERO = LONG(0)
+NOT_INTERLEAVED = (("interleave.count", 1),)
 
 LIBRARY_CALLS = ("log1p", "tanh", "atan2")  # a loop with one of these does not vectorise
 _INSTRUCTIONS = {

@@ -11,8 +11,9 @@ from torch import Tensor
 from paramreg.kernels.cpu.chain import chained
 from paramreg.kernels.cpu.compiler import compile_module
 from paramreg.kernels.cpu.dense import dense_source
-from paramreg.kernels.cpu.lowering import ROWS_PER_BAND
+from paramreg.kernels.cpu.lowering import ANY_WIDTH, LONG_ROWS, ROWS_PER_BAND
 from paramreg.kernels.cpu.sort import sort_kernel, sort_tasks
+from paramreg.kernels.cpu.spans import LONG_SPAN, has_blocks
 from paramreg.kernels.cpu.threads import Calls, run_calls
 from paramreg.kernels.cpu.touched_rows import rows_source
 from paramreg.kernels.kernel import Buffer, Kernel
@@ -40,12 +41,21 @@ class CpuLauncher(TableLauncher):
     def __init__(self, stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype):
         super().__init__(stages, operands, grad_dtype)
         self._sizes = self.table[:, : field("first_index")].prod(1)
-        widths = self.table[:, field("width")]
-        self._fixed_widths = np.where(widths <= self._widest_unrolled_row, widths, 0)
         self._all_tasks: dict[Kernel, np.ndarray] = {}
+        self._tensors_by_width: dict[Kernel, dict[int, np.ndarray]] = {}
         for kernel in stages.kernels:
-            for width in set(self._fixed_widths.tolist()):
+            for width in self._by_width(kernel):
                 _address(self._write, kernel, grad_dtype, width)
+
+    def _by_width(self, kernel: Kernel) -> dict[int, np.ndarray]:
+        """Each width that the kernel is compiled for, and which tensors use that code."""
+        if kernel not in self._tensors_by_width:
+            widths = self.table[:, field("width")]
+            is_long = (widths >= LONG_SPAN) & has_blocks(kernel.nodes)
+            unfixed = np.where(is_long, LONG_ROWS, ANY_WIDTH)
+            widths = np.where(widths <= self._widest_unrolled_row, widths, unfixed)
+            self._tensors_by_width[kernel] = {w: widths == w for w in set(widths.tolist())}
+        return self._tensors_by_width[kernel]
 
     def run(self, kernel: Kernel, inputs: StepInputs) -> None:
         self._run(kernel, inputs, self.working_on(inputs))
@@ -57,7 +67,7 @@ class CpuLauncher(TableLauncher):
             small = working & (self._sizes > 0) & (self._sizes <= _ELEMENTS_PER_TASK)
             if small.any():
                 tasks = self._tasks(kernels[0], small)
-                run_calls([chained([self._calls(k, inputs, tasks, 0) for k in kernels])])
+                run_calls([chained([self._calls(k, inputs, tasks, ANY_WIDTH) for k in kernels])])
                 working = working & ~small
         for kernel in kernels if working.any() else ():
             self._run(kernel, inputs, working)
@@ -65,11 +75,12 @@ class CpuLauncher(TableLauncher):
     def _run(self, kernel: Kernel, inputs: StepInputs, working: np.ndarray) -> None:
         bands = {buffer: self._sums_by_band(buffer, inputs) for buffer in kernel.column_sums}
         tasks = self._tasks(kernel, working)
-        by_width = {0: tasks}
-        if self._widest_unrolled_row:
-            widths = self._fixed_widths[tasks[:, _TENSOR]]
-            by_width = {width: tasks[widths == width] for width in set(widths.tolist())}
-        work = [self._calls(kernel, inputs, part, width) for width, part in by_width.items()]
+        by_width = self._by_width(kernel)
+        work = []
+        for width, uses_it in by_width.items():
+            part = tasks if len(by_width) == 1 else tasks[uses_it[tasks[:, _TENSOR]]]
+            if len(part):
+                work.append(self._calls(kernel, inputs, part, width))
         run_calls(work)
         if kernel.totals:
             _combine_partials(kernel, inputs.totals.numpy(), working, work)

@@ -14,15 +14,17 @@ from paramreg.kernels.cpu.emitter import (
     DOUBLE,
     LIBRARY_CALLS,
     LONG,
+    NOT_INTERLEAVED,
     WORD,
+    ZERO,
     Emitter,
     Hints,
     Value,
     llvm_type,
 )
-from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS, Buffer, Kernel, Total
+from paramreg.kernels.cpu.spans import LONG_SPAN, Span, has_blocks
+from paramreg.kernels.kernel import BLOCK, Buffer, Kernel, Total
 from paramreg.kernels.table import field
-from paramreg.kernels.words import DECODED
 from paramreg.rules.expression import Expr, Per, in_order
 
 ARGUMENTS = (
@@ -32,27 +34,25 @@ ARGUMENTS = (
 )
 # Tasks cannot add into one column's sum, so a tall matrix has a sum for each band of rows.
 ROWS_PER_BAND = 256
+ANY_WIDTH, LONG_ROWS = 0, -1  # in place of a fixed width
 
 CACHE_LINE = 64
-ZERO = LONG(0)
-_NOT_INTERLEAVED = (("interleave.count", 1),)
 # Two of AVX2's registers of reals make one of narrow values with fewer shuffles. On Intel's
 # AVX-512, LLVM would use half of each register, which is too little for a hash.
-_FOR_WORDS = (("vectorize.width", 16), *_NOT_INTERLEAVED)
+_FOR_WORDS = (("vectorize.width", 16), *NOT_INTERLEAVED)
 _FOR_ROW_SUMS = (("interleave.count", 2),)  # fixed, since it decides the sum's last bits
-
-Aside = dict[Expr, Value]  # for each value, a block's worth of room on the stack
-ElementLoop = contextlib.AbstractContextManager[tuple[Value, Value]]
 
 
 class Lowering:
     """What happens within one row. A subclass visits the rows of a task.
 
     With a fixed width, the loops over a row unroll and its gradient stays in registers.
+    ``LONG_ROWS`` are updated a few blocks at a time, which would slow short ones.
     """
 
     def __init__(self, kernel: Kernel, width: int) -> None:
-        self.kernel, self.fixed_width, self.real = kernel, width, llvm_type(kernel.real)
+        self.kernel, self.real = kernel, llvm_type(kernel.real)
+        self.fixed_width, self.span = (0, LONG_SPAN) if width == LONG_ROWS else (width, BLOCK)
         self.buffers = [*kernel.buffers, *kernel.column_sums]
         self.known: dict[Expr, Value] = {}  # all but the values of single elements
         self.row: dict[Buffer, Value] = {}  # each buffer's pointer to the row's first value
@@ -107,7 +107,7 @@ class Lowering:
         self.totals = self._row_of("totals", DOUBLE, emit.item(self.task, 0))
         self.width = LONG(self.fixed_width) if self.fixed_width else self.field("width")
         self.tensor_index = self.field("first_index")
-        self._learn(node for node in self.kernel.nodes if node.per in (Per.RULE, Per.TENSOR))
+        self.learn(node for node in self.kernel.nodes if node.per in (Per.RULE, Per.TENSOR))
         self.running = {
             total: emit.variable(LONG(-(2**63)) if total.op == "max" else DOUBLE(0))
             for total in self.kernel.totals
@@ -140,42 +140,42 @@ class Lowering:
     def count_of(self, part: int, length: Value) -> Value:
         return self.emit.sdiv(self.emit.add(length, LONG(part - 1)), LONG(part))
 
-    def update_row(self, length: Value, *, in_blocks: bool) -> None:
+    def update_row(self, length: Value, *, in_spans: bool) -> None:
         """All that happens to the ``length`` elements from the current pointers on."""
         for node in (node for node in self.kernel.nodes if node.per == Per.ROW):
             if node.op == "row_mean":
                 self.known[node] = self._row_mean(node.args[0], length)
             else:
-                self._learn([node])
-        self._store({b: v for b, v in self.kernel.stores.items() if b.per == Per.ROW}, self.known)
-        with self._blocks(self.kernel.nodes, length, in_blocks) as (start, count):
-            self._update_block(start, count)
+                self.learn([node])
+        self.store({b: v for b, v in self.kernel.stores.items() if b.per == Per.ROW}, self.known)
+        longest = self.span if in_spans or has_blocks(self.kernel.nodes) else None
+        with self._parts(length, longest) as (start, count):
+            Span(self, start, count).update()
 
     def _row_mean(self, term: Expr, length: Value) -> Value:
         emit, total = self.emit, self.emit.variable(self.real(0))
-        with self._blocks(in_order([term], ["row_mean"]), length, False) as (start, count):
-            self._learn(n for n in in_order([term], ["row_mean"]) if n.per == Per.BLOCK)
-            with self.each_element(start, count, hints=_FOR_ROW_SUMS) as (_, at):
-                emit.accumulate(total, self._elements([term], at)[term])
+        nodes = in_order([term], ["row_mean"])
+        with self._parts(length, BLOCK if has_blocks(nodes) else None) as (start, count):
+            self.block = emit.sdiv(start, LONG(BLOCK))
+            self.learn(node for node in nodes if node.per == Per.BLOCK)
+            with self.each_element(start, count, hints=_FOR_ROW_SUMS) as at:
+                emit.accumulate(total, self.elements([term], at)[term])
         return emit.fdiv(emit.load(total), emit.sitofp(length, self.real))
 
     @contextlib.contextmanager
-    def _blocks(
-        self, nodes: list[Expr], length: Value, always: bool
-    ) -> Iterator[tuple[Value, Value]]:
-        """Loop over the row's blocks, if there is a reason to, giving each one's start and size."""
-        if not (always or any(node.per == Per.BLOCK for node in nodes)):
+    def _parts(self, length: Value, longest: int | None) -> Iterator[tuple[Value, Value]]:
+        """Loop over the row's parts, giving each one's start and size. None leaves it whole."""
+        if longest is None:
             yield ZERO, length
             return
-        with self.emit.for_(ZERO, length, BLOCK) as start:
-            self.block = self.emit.sdiv(start, LONG(BLOCK))
-            yield start, self.emit.least(self.emit.sub(length, start), LONG(BLOCK))
+        with self.emit.for_(ZERO, length, longest) as start:
+            yield start, self.emit.least(self.emit.sub(length, start), LONG(longest))
 
     @contextlib.contextmanager
     def each_element(
         self, start: Value, count: Value, first: Value = ZERO, hints: Hints = ()
-    ) -> Iterator[tuple[Value, Value]]:
-        """Loop over a block, giving each element's place in it and in the row.
+    ) -> Iterator[Value]:
+        """Loop over a block, giving each element's place in the row.
 
         The index has a 32-bit counter of its own, or LLVM would build its vectors lane by lane.
         """
@@ -183,109 +183,16 @@ class Lowering:
         index = emit.variable(emit.trunc(emit.add(self.first_index, emit.add(start, first)), WORD))
         with emit.for_(first, count, hints=hints) as i:
             self.index = emit.load(index)
-            yield i, emit.add(start, i)
+            yield emit.add(start, i)
             emit.store(emit.add(self.index, WORD(1)), index)
 
-    def fetching_ahead(self, start: Value, count: Value) -> ElementLoop:
+    def fetching_ahead(
+        self, start: Value, count: Value
+    ) -> contextlib.AbstractContextManager[Value]:
         """The loop over a block that first touches its memory."""
         return self.each_element(start, count)
 
-    def _update_block(self, start: Value, count: Value) -> None:
-        """Decoding, the arithmetic, the block's ends, narrowing and the sums each get a loop.
-
-        Codes must wait for their block's ends, and float64 sums would halve a loop's vectors.
-        Short loops also keep their constants in registers, and their iterations overlap.
-        """
-        emit, kernel = self.emit, self.kernel
-        late: set[Expr] = set()
-        for node in kernel.nodes:
-            if node.op in BLOCK_REDUCTIONS or late.intersection(node.args):
-                late.add(node)
-        early = [node for node in in_order(kernel.results, ["row_mean"]) if node not in late]
-        stores = {b: value for b, value in kernel.stores.items() if b.per == Per.ELEMENT}
-        late_stores = {buffer: value for buffer, value in stores.items() if buffer.holds_words}
-        terms = [*kernel.totals.values(), *kernel.column_sums.values()]
-        extremes = [node for node in kernel.nodes if node.op in BLOCK_REDUCTIONS]
-
-        self._learn(node for node in kernel.nodes if node.per == Per.BLOCK and node not in late)
-        aside = self._decode([node for node in early if node.label is DECODED], start, count)
-        with self.fetching_ahead(start, count) as (i, at):
-            values = self._elements(early, at, self._taken_from(aside, i))
-            needed = [*late_stores.values(), *terms, *(node.args[0] for node in extremes)]
-            self._set_aside(needed, late, values, aside, i)
-            self._store({b: v for b, v in stores.items() if b not in late_stores}, values, at)
-
-        self._learn_extremes(extremes, aside, start, count)
-        derived = late.difference(extremes)
-        self._learn(node for node in kernel.nodes if node in derived and node.per == Per.BLOCK)
-        self._store({b: v for b, v in kernel.stores.items() if b.per == Per.BLOCK}, self.known)
-        with self._again(late_stores.values(), aside, start, count, self.hints) as (found, at):
-            self._store(late_stores, found, at)
-        for total, term in kernel.totals.items():
-            with self._again([term], aside, start, count) as (found, _):
-                self._add_to(total, emit.converted(found[term], DOUBLE))
-        for buffer, term in kernel.column_sums.items():
-            with self._again([term], aside, start, count) as (found, at):
-                place = emit.at(self.row[buffer], at)
-                emit.store(emit.fadd(emit.load(place), emit.converted(found[term], DOUBLE)), place)
-
-    def _decode(self, nodes: list[Expr], start: Value, count: Value) -> Aside:
-        aside = {node: self.emit.room(self.real, BLOCK) for node in nodes}
-        with self.each_element(start, count, hints=self.hints) as (i, at):
-            values = self._elements(nodes, at)
-            for node, pointer in aside.items():
-                self.emit.store(values[node], self.emit.at(pointer, i))
-        return aside
-
-    def _learn_extremes(self, nodes: list[Expr], aside: Aside, start: Value, count: Value) -> None:
-        emit, terms = self.emit, [node.args[0] for node in nodes]
-        best = {
-            n: emit.variable(WORD(2**31 - 1 if n.op == "block_min" else -(2**31))) for n in nodes
-        }
-        with self._again(terms, aside, start, count, _NOT_INTERLEAVED) as (found, _):
-            for node, variable in best.items():
-                combine = emit.least if node.op == "block_min" else emit.greatest
-                emit.store(combine(emit.load(variable), found[node.args[0]]), variable)
-        self.known |= {node: emit.load(variable) for node, variable in best.items()}
-
-    def _taken_from(self, aside: Aside, i: Value) -> dict[Expr, Value]:
-        return {node: self.emit.item(pointer, i) for node, pointer in aside.items()}
-
-    def _set_aside(
-        self, needed: list[Expr], late: set[Expr], values: dict[Expr, Value], aside: Aside, i: Value
-    ) -> None:
-        """Keep on the stack what later loops need. They work out again what a real's bits give."""
-
-        def visit(node: Expr) -> None:
-            if node in self.known or node in aside or node.per == Per.BLOCK:
-                return
-            if node.op == "load" and node.label not in self.kernel.stores:
-                return
-            kind = None if node in late else values[node].type
-            if (kind == self.real and not _is_cheap(node)) or node.op == "load":
-                aside[node] = self.emit.room(kind, BLOCK)
-                self.emit.store(values[node], self.emit.at(aside[node], i))
-            else:
-                for argument in node.args:
-                    visit(argument)
-
-        for node in needed:
-            visit(node)
-
-    @contextlib.contextmanager
-    def _again(
-        self,
-        results: Iterable[Expr],
-        aside: Aside,
-        start: Value,
-        count: Value,
-        hints: Hints = (),
-    ) -> Iterator[tuple[dict[Expr, Value], Value]]:
-        """Another loop over the block, giving ``result`` and the element's place in the row."""
-        with self.each_element(start, count, hints=hints) as (i, at):
-            yield self._elements(results, at, self._taken_from(aside, i)), at
-
-    def _add_to(self, total: Total, term: Value) -> None:
+    def add_to(self, total: Total, term: Value) -> None:
         emit, variable = self.emit, self.running[total]
         if total.op != "max":
             emit.accumulate(variable, emit.fmul(term, term) if total.op == "norm" else term)
@@ -295,7 +202,7 @@ class Lowering:
         rank = emit.select(emit.fcmp_unordered("uno", term, term), LONG(2**63 - 1), rank)
         emit.store(emit.greatest(emit.load(variable), rank), variable)
 
-    def _store(
+    def store(
         self, stores: dict[Buffer, Expr], values: dict[Expr, Value], at: Value = None
     ) -> None:
         for buffer, node in stores.items():
@@ -307,11 +214,11 @@ class Lowering:
             return self.emit.at(self.row[buffer], self.block if buffer.per == Per.BLOCK else at)
         return (self.row if buffer.per == Per.ROW else self.base)[buffer]
 
-    def _learn(self, nodes: Iterable[Expr]) -> None:
+    def learn(self, nodes: Iterable[Expr]) -> None:
         for node in nodes:
             self.known[node] = self._value(node, self.known, None)
 
-    def _elements(
+    def elements(
         self, results: Iterable[Expr], at: Value, kept: dict[Expr, Value] | None = None
     ) -> dict[Expr, Value]:
         """All that is known, and the values of ``results`` for the row's element ``at``."""
@@ -365,8 +272,3 @@ class Lowering:
             case _:
                 return emit.operation(node, self.real, *(values[x] for x in node.args))
         return emit.converted(value, self.real)
-
-
-def _is_cheap(node: Expr) -> bool:
-    """Whether it only takes a real's size, or replaces some by a constant."""
-    return node.op == "abs" or (node.op == "where" and node.args[1].op == "constant")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from llvmlite import ir
 
-from paramreg.kernels.cpu.emitter import BYTES, LONG, Value
+from paramreg.kernels.cpu.emitter import BYTES, LONG, ZERO, Value
 from paramreg.kernels.cpu.halves import without_halves
-from paramreg.kernels.cpu.lowering import CACHE_LINE, ZERO, Lowering
+from paramreg.kernels.cpu.lowering import CACHE_LINE, Lowering
 from paramreg.kernels.kernel import BLOCK, GRAD, Kernel
 from paramreg.rules.expression import Per
 
@@ -52,7 +52,7 @@ class _TouchedRows(Lowering):
                 self._add_entry(place, summed)
             self.point_at(row, emit.mul(row, self.width))
             self.row |= {buffer: summed for buffer in self.buffers if buffer.place == GRAD.place}
-            self.update_row(self.width, in_blocks=bool(self.kernel.totals) or self.is_narrow)
+            self.update_row(self.width, in_spans=bool(self.kernel.totals) or self.is_narrow)
         if not self.fixed_width:
             emit.call_named("free", ir.VoidType(), emit.bitcast(summed, BYTES))
 
