@@ -5,6 +5,7 @@ from paramreg.errors import ConfigError
 from paramreg.experiment import load_experiment
 from paramreg.experiment.plain import to_yaml
 from paramreg.schedules import Cosine, Linear
+from paramreg.training import Train
 
 BASE = """\
 task: {type: tests.experiment.tiny:Line, width: 3, label: old}
@@ -35,7 +36,7 @@ def test_mappings_merge_lists_replace_and_null_unsets(load, base):
     assert (sections["task"].width, sections["task"].label) == (3, "new")
     assert sections["optimizer"] == pr.AdamW(lr=Cosine(2, 0, warmup=5), eps=0.5)
     assert sections["policies"] == (pr.Policy(tags="norm", frozen=True),)
-    assert sections["train"] == pr.training.Train(epochs=2, batch_size=9)
+    assert sections["train"] == Train(epochs=2, batch_size=9)
     assert sections["data"].train == base.parent / "x.txt"
     assert sections["data"].test == base.parents[1] / "y.txt"
 

@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import paramreg as pr
 from paramreg import brew
 from paramreg.errors import ConfigError
+from paramreg.training import Data, Train
 from tests.optim.oracles import published
 from tests.optim.test_live_changes import ones, unit_step
 
@@ -292,7 +293,7 @@ def test_omegaconfs_containers_go_wherever_lists_and_dicts_do():
         optimizer = optimizer_of(network(), rule, *policies)
         optimizer.update_hyper_parameters(config["policy"]["set"], name=config["policy"]["name"])
         optimizer.param_groups[0]["betas"] = config["betas"]
-        settings = pr.training.Train(**config["train"]), pr.training.Data(**config["data"])
+        settings = Train(**config["train"]), Data(**config["data"])
         return policies, settings, through_a_file(optimizer.state_dict())["param_groups"]
 
     assert made(pytest.importorskip("omegaconf").OmegaConf.create(plain)) == made(plain)

@@ -13,6 +13,7 @@ import paramreg as pr
 from paramreg import brew
 from paramreg.errors import ConfigError
 from paramreg.training import Precision, events
+from paramreg.training.log import json_safe
 from tests.training.toys import (
     Toy,
     assert_identical,
@@ -103,7 +104,7 @@ def test_events_carry_the_log_and_time_goes_on_after_a_resume(tmp_path):
     for event in tracker:
         if isinstance(event, events.Evaluated):
             lines[event.step]["eval"] = event.metrics
-    assert pr.training.log.json_safe(list(lines.values())) == records(tmp_path)
+    assert json_safe(list(lines.values())) == records(tmp_path)
     assert tracker.count("closed") == 2
     clock = [json.loads(line) for line in (tmp_path / "clock.jsonl").read_text().splitlines()]
     seconds = [event.seconds for event in tracker if isinstance(event, events.StepDone)]
