@@ -15,8 +15,6 @@ if TYPE_CHECKING:
         Registry,
         Selector,
         init,
-        load_weights,
-        save_weights,
     )
     from paramreg.rules import (
         FTRL,
@@ -43,16 +41,18 @@ if TYPE_CHECKING:
         ops,
     )
     from paramreg.training import Task, Trainer
+    from paramreg.weights import load_weights, save_weights
 
 # Names are imported on first use, so that `paramreg --help` does not wait for torch.
 _NAMES_BY_PACKAGE = {
     "experiment": "load_optimizer",
     "model": "ModelHelper brew",
     "optim": "RegistryOptimizer",
-    "registry": "LayerDecay ParamInfo Policy Registry Selector init load_weights save_weights",
+    "registry": "LayerDecay ParamInfo Policy Registry Selector init",
     "rules": "FTRL LAMB LARS SGD SOAP Adadelta Adafactor Adagrad Adam AdamW AdEMAMix Lion Muon "
     "Prodigy RMSprop RowWiseAdagrad Rule ScheduleFreeAdamW State TorchRule modifiers ops",
     "training": "Task Trainer",
+    "weights": "load_weights save_weights",
 }
 _PACKAGE_OF = {
     name: package for package, names in _NAMES_BY_PACKAGE.items() for name in names.split()

@@ -11,7 +11,8 @@ from paramreg.cli.terminal import complain, say
 from paramreg.data.kept import read_kept
 from paramreg.errors import ConfigError, DataError
 from paramreg.experiment import load_experiment, runs
-from paramreg.training import TrainedModel, checkpoints, folder, ranks
+from paramreg.training import TrainedModel, checkpoints, ranks
+from paramreg.training.outputs import folder
 
 _FORM_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl"}
 

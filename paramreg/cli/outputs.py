@@ -16,7 +16,7 @@ import numpy as np
 from paramreg import files
 from paramreg.cli.terminal import printable
 from paramreg.errors import ConfigError, DataError, list_names
-from paramreg.training.log import json_safe
+from paramreg.training.outputs.log import json_safe
 
 Record = Mapping[str, Any]
 

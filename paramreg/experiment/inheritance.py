@@ -11,7 +11,7 @@ from paramreg.experiment.nodes import Node
 from paramreg.experiment.reader import MAX_DEPTH, read_yaml
 from paramreg.experiment.scalars import fold
 from paramreg.files import shipped_configs
-from paramreg.training.folder import CONFIG
+from paramreg.training.outputs.folder import CONFIG
 
 BASE = "base"
 _FORMAT_1 = "# Written by paramreg (format 1)"

@@ -6,7 +6,7 @@ from pathlib import Path
 from paramreg.errors import ConfigError
 from paramreg.experiment.config import Experiment
 from paramreg.experiment.plain import leaves
-from paramreg.training import folder
+from paramreg.training.outputs import folder
 
 _ASIDE = ".overwritten"
 

@@ -14,9 +14,10 @@ from paramreg.errors import ConfigError
 from paramreg.experiment import overwriting
 from paramreg.experiment.config import Experiment, load_experiment
 from paramreg.experiment.plain import differences, show, to_yaml
-from paramreg.training import Trainer, checkpoints, folder
+from paramreg.training import Trainer, checkpoints
 from paramreg.training.distributed import ranks
-from paramreg.training.folder import CONFIG
+from paramreg.training.outputs import folder
+from paramreg.training.outputs.folder import CONFIG
 
 RUNS = Path("runs")
 

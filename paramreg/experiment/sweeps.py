@@ -24,8 +24,9 @@ from paramreg.experiment import runs
 from paramreg.experiment.config import ConfigFile, Experiment
 from paramreg.experiment.plain import differences, show, to_yaml
 from paramreg.experiment.spaces import Range, parse_range
-from paramreg.training import Interrupted, StopTraining, events, folder
-from paramreg.training.directions import direction_of
+from paramreg.training import Interrupted, StopTraining, events
+from paramreg.training.loop.directions import direction_of
+from paramreg.training.outputs import folder
 from paramreg.training.settings import HARMLESS_CHANGES
 
 STUDY = "study.db"

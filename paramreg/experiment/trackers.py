@@ -13,8 +13,9 @@ import attrs
 from paramreg.errors import ConfigError, import_extra
 from paramreg.experiment.plain import flatten
 from paramreg.experiment.reader import read_yaml
-from paramreg.training import events, folder
-from paramreg.training.log import scalars
+from paramreg.training import events
+from paramreg.training.outputs import folder
+from paramreg.training.outputs.log import scalars
 
 _SECONDS_BETWEEN_WRITES = 5.0
 _FOLDER_TAG = "paramreg.folder"

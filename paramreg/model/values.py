@@ -11,7 +11,7 @@ from torch import Tensor
 from paramreg.errors import ConfigError, RegistryError
 from paramreg.registry import init
 from paramreg.registry.caffe2 import filler_advice
-from paramreg.registry.sources import Source, map_key
+from paramreg.weights.sources import Source, map_key
 
 _MOST_HINTS = 3
 

@@ -6,7 +6,6 @@ from paramreg.registry.layer_decay import LayerDecay
 from paramreg.registry.policies import Policy
 from paramreg.registry.registry import Registry
 from paramreg.registry.selectors import Selector
-from paramreg.registry.weights import load_weights, save_weights
 
 __all__ = [
     "LayerDecay",
@@ -15,6 +14,4 @@ __all__ = [
     "Registry",
     "Selector",
     "init",
-    "load_weights",
-    "save_weights",
 ]

@@ -5,8 +5,8 @@ from paramreg.training.distributed import ranks as ranks
 from paramreg.training.distributed.launching import launch
 from paramreg.training.distributed.ranks import PeerLost, from_first_rank
 from paramreg.training.events import StopTraining
+from paramreg.training.loop.stopping import Interrupted
 from paramreg.training.settings import Data, Precision, Shard, Stage, Train, WarmStart
-from paramreg.training.stopping import Interrupted
 from paramreg.training.task import Batches, Dataset, Task
 from paramreg.training.trained import TrainedModel
 from paramreg.training.trainer import StagePlan, Trainer

@@ -16,9 +16,9 @@ from paramreg.registry.policies import decide
 from paramreg.rules import Rule
 from paramreg.rules.base import common
 from paramreg.schedules import Real, in_stage, is_open_ended
-from paramreg.training.loading import OrderedBatches
+from paramreg.training.inputs.loading import OrderedBatches
+from paramreg.training.inputs.streams import StreamSampler, is_stream
 from paramreg.training.settings import Data, Precision, Stage, Train, WarmStart
-from paramreg.training.streams import StreamSampler, is_stream
 from paramreg.training.task import Dataset, Task, with_settings
 
 

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, default_collate
 from paramreg.errors import ConfigError, DataError, suggest
 from paramreg.registry import Registry
 from paramreg.registry.growth import inherit_values
-from paramreg.training import streams
+from paramreg.training.inputs import streams
 
 Result = TypeVar("Result")
 

@@ -11,17 +11,22 @@ import torch
 from torch import nn
 
 from paramreg.errors import CheckpointError, ConfigError, DataError
-from paramreg.registry import Registry, load_weights
+from paramreg.registry import Registry
 from paramreg.registry.tensors import HALF_DTYPES
-from paramreg.training import building, checkpoints, datasets, events, folder, hooks
+from paramreg.training import checkpoints, events
 from paramreg.training.distributed import ranks
-from paramreg.training.hooks import evaluating, measure
-from paramreg.training.loading import OrderedBatches
-from paramreg.training.randomness import seed_all
+from paramreg.training.inputs import datasets
+from paramreg.training.inputs.loading import OrderedBatches
+from paramreg.training.inputs.streams import size_of
+from paramreg.training.loop import hooks
+from paramreg.training.loop.hooks import evaluating, measure
+from paramreg.training.loop.randomness import seed_all
+from paramreg.training.models import building
+from paramreg.training.outputs import folder
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
 from paramreg.training.settings import Files
-from paramreg.training.streams import size_of
 from paramreg.training.task import Dataset, Task
+from paramreg.weights import load_weights
 
 
 @attrs.frozen(kw_only=True)

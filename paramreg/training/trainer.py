@@ -12,16 +12,18 @@ from torch import nn
 
 from paramreg.errors import ConfigError
 from paramreg.schedules import Real, is_open_ended
-from paramreg.training import building, checkpoints, events, folder
-from paramreg.training.datasets import open_data
+from paramreg.training import checkpoints, events
 from paramreg.training.distributed import ranks
-from paramreg.training.randomness import seed_all
+from paramreg.training.inputs.datasets import open_data
+from paramreg.training.inputs.streams import size_of
+from paramreg.training.loop.randomness import seed_all
+from paramreg.training.loop.run import Run
+from paramreg.training.loop.stopping import sharing_errors
+from paramreg.training.models import building
+from paramreg.training.outputs import folder
+from paramreg.training.outputs.reporting import Reporter
 from paramreg.training.recipe import Recipe, stages_of
-from paramreg.training.reporting import Reporter
-from paramreg.training.run import Run
 from paramreg.training.settings import HARMLESS_CHANGES
-from paramreg.training.stopping import sharing_errors
-from paramreg.training.streams import size_of
 from paramreg.training.trained import TrainedModel, load_trained
 
 

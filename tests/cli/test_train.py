@@ -12,7 +12,7 @@ import yaml
 from safetensors.torch import load_file
 
 from paramreg.experiment import load_experiment, overwriting
-from paramreg.training import folder
+from paramreg.training.outputs import folder
 from tests.cli.commands import paramreg, refusal
 from tests.experiment import tiny
 

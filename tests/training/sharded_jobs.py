@@ -14,11 +14,11 @@ from torch import nn
 
 import paramreg as pr
 from paramreg import brew
-from paramreg.registry import tensor_files
 from paramreg.registry.tensors import full_tensor
 from paramreg.training import Precision, Shard, Stage, WarmStart, checkpoints, events, ranks
 from paramreg.training.checkpoints import contents, shard_files
-from paramreg.training.distributed import deferred, fsdp, gathering, replay
+from paramreg.training.sharded import deferred, fsdp, gathering, replay
+from paramreg.weights import tensor_files
 from tests.training import forking
 from tests.training.jobs import fit_and_keep, fit_until_signal, three_rules, with_sgd
 from tests.training.toys import WORDS, Net, Table, Toy, hard_trainer, stop_after, toy_trainer

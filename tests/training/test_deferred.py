@@ -9,7 +9,7 @@ from torch import nn
 
 import paramreg as pr
 from paramreg import brew
-from paramreg.training.distributed import deferred, replay
+from paramreg.training.sharded import deferred, replay
 
 
 @pytest.fixture(autouse=True)

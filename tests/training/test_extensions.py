@@ -13,7 +13,7 @@ import paramreg as pr
 from paramreg import brew
 from paramreg.errors import ConfigError
 from paramreg.training import Precision, events
-from paramreg.training.log import json_safe
+from paramreg.training.outputs.log import json_safe
 from tests.training.toys import (
     Toy,
     assert_identical,

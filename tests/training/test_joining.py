@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from paramreg.errors import ConfigError
 from paramreg.training import ranks
-from paramreg.training.distributed import fsdp, joining
+from paramreg.training.distributed import joining
+from paramreg.training.sharded import fsdp
 
 SECONDS = datetime.timedelta(seconds=20)
 

@@ -4,7 +4,7 @@ import dataclasses
 import attrs
 import torch
 
-from paramreg.training.loading import to_device
+from paramreg.training.inputs.loading import to_device
 
 Pair = collections.namedtuple("Pair", "left right")
 

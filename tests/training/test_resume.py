@@ -14,8 +14,9 @@ import torch
 import paramreg as pr
 from paramreg.errors import CheckpointError, ConfigError
 from paramreg.schedules import Cosine
-from paramreg.training import checkpoints, events, folder
+from paramreg.training import checkpoints, events
 from paramreg.training.checkpoints import shard_files
+from paramreg.training.outputs import folder
 from tests.training.toys import (
     Toy,
     assert_same_run,

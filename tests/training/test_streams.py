@@ -13,8 +13,8 @@ from torch.utils.data import IterableDataset
 from paramreg.data import file_lists
 from paramreg.errors import DataError
 from paramreg.training import Data
-from paramreg.training.datasets import open_data
-from paramreg.training.streams import Position, StreamSampler, chain
+from paramreg.training.inputs.datasets import open_data
+from paramreg.training.inputs.streams import Position, StreamSampler, chain
 from tests.experiment.tiny import Line
 from tests.training.stream_tasks import Numbers, Remembering, Streamed, stop_at, streamed
 from tests.training.toys import assert_same_run, records, weights

@@ -11,7 +11,8 @@ import paramreg as pr
 from paramreg import brew
 from paramreg.errors import ConfigError, DataError, TrainingError
 from paramreg.schedules import Cosine, Linear
-from paramreg.training import Data, Precision, Stage, Train, checkpoints, events, memory
+from paramreg.training import Data, Precision, Stage, Train, checkpoints, events
+from paramreg.training.models import memory
 from tests.training.toys import (
     Net,
     Sentences,

@@ -17,9 +17,9 @@ from paramreg.errors import DataError
 from paramreg.experiment.reader import read_yaml
 from paramreg.experiment.sweeps import STUDY, TRIAL_FOLDERS
 from paramreg.optim.explain import render
-from paramreg.training import folder
-from paramreg.training.directions import direction_of
-from paramreg.training.folder import CONFIG
+from paramreg.training.loop.directions import direction_of
+from paramreg.training.outputs import folder
+from paramreg.training.outputs.folder import CONFIG
 
 _GROUPS = (
     *("eval", "extras", "hyper", "update_ratio"),

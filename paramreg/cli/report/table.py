@@ -8,7 +8,7 @@ from typing import Any
 from paramreg.cli import outputs
 from paramreg.cli.report.history import Run
 from paramreg.experiment.plain import differences
-from paramreg.training.log import json_safe
+from paramreg.training.outputs.log import json_safe
 
 TABLE_FORMS = (".csv", ".json")
 JSON_FORMAT = 1

@@ -9,7 +9,7 @@ from typing import Any
 
 from paramreg import files
 from paramreg.errors import CheckpointError
-from paramreg.training import folder
+from paramreg.training.outputs import folder
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

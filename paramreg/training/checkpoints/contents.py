@@ -9,15 +9,15 @@ from torch import Tensor
 
 from paramreg.errors import CheckpointError
 from paramreg.optim import RegistryOptimizer
-from paramreg.registry import load_weights
 from paramreg.registry.masters import MASTER_KEYS
-from paramreg.registry.shards import from_rows, is_row_sharded, rows_of
-from paramreg.registry.tensor_files import Entry, open_file, open_index
 from paramreg.registry.tensors import local
-from paramreg.training import folder
+from paramreg.shards import from_rows, is_row_sharded, rows_of
 from paramreg.training.checkpoints import catalog
 from paramreg.training.distributed import ranks
-from paramreg.training.progress import Progress
+from paramreg.training.loop.progress import Progress
+from paramreg.training.outputs import folder
+from paramreg.weights import load_weights
+from paramreg.weights.tensor_files import Entry, open_file, open_index
 
 
 class OptimizerState(NamedTuple):

@@ -14,13 +14,14 @@ from paramreg.errors import CheckpointError
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import Registry
 from paramreg.registry.tensors import is_sharded
-from paramreg.registry.weights import write_weights
-from paramreg.training import events, folder
+from paramreg.training import events
 from paramreg.training.checkpoints import catalog, contents
 from paramreg.training.checkpoints.shard_files import ShardFiles, merge
 from paramreg.training.distributed import ranks
-from paramreg.training.progress import Progress
+from paramreg.training.loop.progress import Progress
+from paramreg.training.outputs import folder
 from paramreg.training.task import Task
+from paramreg.weights.model_files import write_weights
 
 
 class Saver:

@@ -11,14 +11,15 @@ import attrs
 from torch import Tensor
 
 from paramreg import files
-from paramreg.registry import Registry, tensor_files
-from paramreg.registry.shards import is_row_sharded, rows_of
-from paramreg.registry.sources import INDEX_KEY
+from paramreg.registry import Registry
 from paramreg.registry.tensors import is_sharded, local
-from paramreg.registry.weights import file_metadata
-from paramreg.training import folder
+from paramreg.shards import is_row_sharded, rows_of
 from paramreg.training.checkpoints import catalog
 from paramreg.training.distributed import ranks
+from paramreg.training.outputs import folder
+from paramreg.weights import tensor_files
+from paramreg.weights.model_files import file_metadata
+from paramreg.weights.sources import INDEX_KEY
 
 SHARED_FROZEN_BYTES = 1 << 20  # fewer frozen bytes than this stay within each checkpoint
 COPIED_BYTES = 1 << 26  # on a CPU, more than this is not copied before it is written

@@ -1,0 +1,1 @@
+"""Open datasets and streams, and turn them into batches on a device."""

@@ -1,0 +1,250 @@
+"""Turn sample numbers into batches on a device, in this process or in loader workers."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import json
+import pickle
+import signal
+import zlib
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableMapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar
+
+import attrs
+import torch
+from torch.utils.data import DataLoader
+
+from paramreg.data.samplers import StepSampler, share
+from paramreg.errors import DataError, ParamregError
+from paramreg.training.distributed import ranks
+from paramreg.training.inputs.streams import Position, StreamSampler, in_lists, is_stream, size_of
+from paramreg.training.loop.randomness import fingerprint, seed_all
+from paramreg.training.loop.stopping import STOP_SIGNALS
+from paramreg.training.outputs.log import json_safe
+from paramreg.training.task import Dataset, Task
+
+Result = TypeVar("Result")
+
+
+class MicroBatch(NamedTuple):
+    batch: Any
+    samples: int
+
+
+class StepData(NamedTuple):
+    """This rank's micro-batches, of which there may be none, and the samples of all ranks."""
+
+    micro_batches: list[MicroBatch]
+    samples: int
+    stream: Position | None = None  # where a stream stands after this step
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Copy nested containers and records, with ``function`` applied to the tensors in them."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, tuple | list):
+        items = [map_tensors(function, item) for item in value]
+        return value._make(items) if hasattr(value, "_make") else type(value)(items)
+    if isinstance(value, MutableMapping):
+        mapping = copy.copy(value)
+        for key, item in value.items():
+            mapping[key] = map_tensors(function, item)
+        return mapping
+    if attrs.has(type(value)) or dataclasses.is_dataclass(type(value)):
+        fields = attrs.fields if attrs.has(type(value)) else dataclasses.fields
+        record = copy.copy(value)
+        for field in fields(type(value)):
+            item = map_tensors(function, getattr(value, field.name))
+            object.__setattr__(record, field.name, item)
+        return record
+    return value
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move a batch. For CUDA it is pinned first, so that the copy does not block."""
+    if device.type == "cpu":
+        return batch
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+            # Unlike pin_memory(), this takes an expanded tensor too.
+            pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+            return pinned.to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return map_tensors(move, batch)
+
+
+def fetch(task: Task, data: Any, indices: Sequence[int], *position: object) -> Any:
+    """Collate samples, with random augmentation that depends on ``position`` and their numbers."""
+    seed_all(*position, indices[0])
+    if hasattr(data, "__getitems__"):
+        return task.collate(data.__getitems__(indices))
+    # Seeding every sample frees it from the split into ranks, but is paid for only when needed.
+    before = fingerprint()
+    samples = [data[indices[0]]]
+    draws = fingerprint() != before
+    for index in indices[1:]:
+        if draws:
+            seed_all(*position, index)
+        samples.append(data[index])
+    return task.collate(samples)
+
+
+@attrs.frozen(kw_only=True)
+class StepSource:
+    """This rank's data for each step of a stage."""
+
+    task: Task
+    data: Dataset
+    accumulation: int
+    position: tuple[int, ...]
+    # Read here, since a loader worker is no member of the job.
+    rank: int = attrs.field(factory=ranks.rank)
+    world_size: int = attrs.field(factory=ranks.world_size)
+
+    def indexed(
+        self, sampler: StepSampler, steps: range, workers: int
+    ) -> Generator[StepData, None, None]:
+        """The steps' data out of an indexable data set."""
+        return load(functools.partial(self._indexed_step, sampler), steps, workers)
+
+    def streamed(
+        self, sampler: StreamSampler, start: Position, steps: range, workers: int
+    ) -> Generator[StepData, None, None]:
+        """The steps' data out of a stream. This process reads it, and the workers collate."""
+
+        def jobs() -> Iterator[Any]:
+            for step, (samples, after) in zip(steps, batches, strict=False):
+                if step == steps[0] and self.world_size > 1:
+                    _require_same_on_all_ranks(samples)
+                own = {index: samples[index] for index in self._own(range(len(samples)))}
+                job = own, len(samples), step, after
+                # As bytes, since the loader's queue would open a file for each tensor.
+                yield pickle.dumps(job) if workers else job
+
+        with closing(sampler.batches(self.data, start)) as batches:
+            yield from load(attrs.evolve(self, data=())._streamed_step, jobs(), workers)
+
+    def _indexed_step(self, sampler: StepSampler, step: int) -> StepData:
+        samples = sampler.samples(step)
+        return StepData(self._micro_batches(self.data, self._own(samples), step), len(samples))
+
+    def _streamed_step(self, job: Any) -> StepData:
+        own, samples, step, after = pickle.loads(job) if isinstance(job, bytes) else job
+        return StepData(self._micro_batches(own, list(own), step), samples, after)
+
+    def _own(self, samples: Iterable[int]) -> list[int]:
+        return share(list(samples), self.rank, self.world_size)
+
+    def _micro_batches(self, data: Any, own: list[int], step: int) -> list[MicroBatch]:
+        parts = [share(own, n, self.accumulation) for n in range(min(self.accumulation, len(own)))]
+        return [
+            MicroBatch(fetch(self.task, data, part, "data", *self.position, step), len(part))
+            for part in parts
+        ]
+
+
+def _require_same_on_all_ranks(samples: list[Any]) -> None:
+    """A stream that divides itself among the ranks would be divided twice, and lose samples."""
+    text = json.dumps(json_safe(samples), skipkeys=True, default=lambda value: type(value).__name__)
+    if len(set(ranks.gather_objects(zlib.crc32(text.encode())))) > 1:
+        raise DataError(
+            "The training stream yields other samples on each rank. Let it yield all of them on "
+            "every rank, in one order: the trainer gives each rank its share.",
+            key="data.train",
+        )
+
+
+@attrs.frozen
+class _InWorker:
+    source: Callable[[Any], Any]
+
+    def __getitem__(self, job: Any) -> Any:
+        try:
+            return self.source(job)
+        except ParamregError as error:
+            return error  # the loader would add a traceback to its message
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    # A signal to the whole process group must leave the workers up until the run has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def load(
+    source: Callable[[Any], Result], jobs: Iterable[Any], workers: int
+) -> Generator[Result, None, None]:
+    """Yield ``source(job)`` for each job, in order. Close it to end the workers."""
+    if not workers or not jobs:
+        yield from map(source, jobs)
+        return
+    loader: DataLoader = DataLoader(
+        _InWorker(source),  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=jobs,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        worker_init_fn=_ignore_stop_signals,
+    )
+    for item in loader:
+        if isinstance(item, ParamregError):
+            raise item
+        yield item
+
+
+@attrs.frozen(kw_only=True)
+class OrderedBatches:
+    """The ``Batches`` that tasks are given. ``shared`` says that every rank has the same."""
+
+    task: Task
+    data: Dataset
+    batch_size: int
+    device: torch.device
+    seed: int
+    workers: int
+    shared: bool
+
+    def __len__(self) -> int:
+        return -(-size_of(self.data) // self.batch_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (batch for batch, _ in self.counted())
+
+    def map(self, function: Callable[[Any], Result]) -> list[Result]:
+        rank, size = (ranks.rank(), ranks.world_size()) if self.shared else (0, 1)
+        with closing(self.counted(rank, size)) as batches:
+            own = [map_tensors(lambda t: t.detach().cpu(), function(batch)) for batch, _ in batches]
+        by_rank = ranks.gather_objects(own) if self.shared else [own]
+        return [by_rank[number % size][number // size] for number in range(sum(map(len, by_rank)))]
+
+    def counted(self, first: int = 0, stride: int = 1) -> Generator[MicroBatch, None, None]:
+        """Every ``stride``-th batch from number ``first`` on, with its number of samples."""
+        if is_stream(self.data):
+            lists = in_lists(self.data, self.batch_size, "ordered stream", self.seed)
+            own = itertools.islice(enumerate(lists), first, None, stride)
+            batches = (self._collate(number, samples) for number, samples in own)
+        else:
+            batches = load(self._fetch, range(first, len(self), stride), self.workers)
+        with closing(batches):
+            for number, (batch, samples) in zip(itertools.count(first, stride), batches):
+                seed_all("evaluation", self.seed, number, device=self.device)
+                yield MicroBatch(to_device(batch, self.device), samples)
+
+    def _fetch(self, number: int) -> MicroBatch:
+        start = number * self.batch_size
+        indices = list(range(start, min(start + self.batch_size, len(self.data))))
+        batch = fetch(self.task, self.data, indices, "ordered data", self.seed)
+        return MicroBatch(batch, len(indices))
+
+    def _collate(self, number: int, samples: list[Any]) -> MicroBatch:
+        seed_all("ordered data", self.seed, number)
+        return MicroBatch(self.task.collate(samples), len(samples))

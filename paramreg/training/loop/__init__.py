@@ -1,0 +1,1 @@
+"""The training loop: its steps, its evaluations and how it ends."""

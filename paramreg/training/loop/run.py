@@ -1,0 +1,348 @@
+"""One call of ``fit``: from the beginning or a checkpoint, through the stages, to the result."""
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from paramreg.errors import CheckpointError, ParamregError, TrainingError, list_names
+from paramreg.optim import RegistryOptimizer, carry_over
+from paramreg.optim.explain import describe
+from paramreg.registry.growth import fresh_values
+from paramreg.training import checkpoints, events
+from paramreg.training.distributed import ranks
+from paramreg.training.distributed.strategy import Strategy
+from paramreg.training.inputs import datasets, streams
+from paramreg.training.inputs.loading import StepData, StepSource
+from paramreg.training.loop import scoring
+from paramreg.training.loop.hooks import autocast, evaluating
+from paramreg.training.loop.progress import Progress
+from paramreg.training.loop.randomness import seed_all
+from paramreg.training.loop.step import Learner
+from paramreg.training.loop.stopping import Interrupted, StopRequest
+from paramreg.training.models import building, execution
+from paramreg.training.outputs import folder
+from paramreg.training.outputs.log import RunLog, json_safe
+from paramreg.training.outputs.monitoring import (
+    Hyperparameters,
+    Probe,
+    diagnose_bad_loss,
+    first_bad_value,
+)
+from paramreg.training.outputs.reporting import Reporter
+from paramreg.training.recipe import Recipe, StageRecipe, stages_of
+from paramreg.training.task import Task
+
+# Under loss scaling a half-precision forward pass may overflow now and then, and do no harm.
+TOLERATED_BAD_LOSSES = 2
+
+
+class Run:
+    """The training loop. Every rank runs one; rank 0 alone reports events and writes the log."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        out: Path | None,
+        device: torch.device,
+        report: Reporter,
+        checkpoint: Path | None,
+        allow_changed_data: bool,
+    ) -> None:
+        self.recipe, self.out, self.device, self.report = recipe, out, device, report
+        self.stages = stages_of(recipe)
+        self.progress = checkpoints.read_progress(checkpoint) if checkpoint else Progress(samples=0)
+        self._files = out if ranks.rank() == 0 else None
+        self._log: RunLog | None = None
+        self._stop = StopRequest()
+        self._began = time.monotonic()
+        self._is_ending = False  # an event handler has ended the run
+        self._best_values: dict[str, torch.Tensor] = {}  # only without a folder
+        self._saver = (
+            None if out is None else checkpoints.Saver(out, recipe.train.keep_checkpoints, report)
+        )
+        if self.progress.stage >= len(self.stages):
+            raise CheckpointError(
+                f"{checkpoint} is in stage {self.progress.stage + 1}, but the run now has "
+                f"{len(self.stages)}.",
+                key="stages",
+            )
+
+        datasets.check_fingerprints(recipe.data, self.progress, allow_changed_data)
+        self.task = self.stage.task(recipe.task)
+        if checkpoint is not None:
+            self.task.restore(checkpoint / folder.TASK_FILES)
+        self._open_data()
+        with streams.rewinding(self.data.train):
+            strategy = building.first_strategy(
+                self.stage, self.task, self.data.train, device, report, resuming=bool(checkpoint)
+            )
+        self._set_up_stage(strategy)
+        if checkpoint is not None:
+            checkpoints.load(checkpoint, self.learner.optimizer)
+
+    @property
+    def stage(self) -> StageRecipe:
+        return self.stages[self.progress.stage]
+
+    def complete(self) -> dict[str, Any]:
+        """Train to the end, and return the result."""
+        with contextlib.ExitStack() as stack:
+            if self._files is not None:
+                folder.remove(self._files / folder.RESULT)
+                self._log = RunLog(self._files, self.progress.step, self.recipe.train.tensorboard)
+                stack.callback(self._log.close)
+                self._began -= self._log.earlier_seconds
+            if self._saver is not None:
+                stack.callback(self._saver.close)
+            stack.callback(lambda: self.learner.strategy.close())
+            stack.enter_context(self._stop.listening())
+            scoring.note_assumed_direction(self.recipe.train, self.report)
+            self._train_stage()
+            while self.progress.stage + 1 < len(self.stages) and not self._is_ending:
+                self._next_stage()
+                self._train_stage()
+            return self._finish()
+
+    def _open_data(self) -> None:
+        seed_all("open", self.recipe.seed)
+        self.data = datasets.open_data(self.task, self.recipe.data)
+        self._count_samples = functools.cache(functools.partial(streams.size_of, self.data.train))
+        scoring.require_data_to_choose_by(self.recipe.train, self.data)
+
+    def _set_up_stage(self, strategy: Strategy, earlier: RegistryOptimizer | None = None) -> None:
+        stage, progress, samples = self.stage, self.progress, self._count_samples
+        self.stage_end = progress.stage_first_step + stage.steps(samples)
+        later = self.stages[stage.index + 1 :]
+        self.total_steps = self.stage_end + sum(other.steps(samples) for other in later)
+        progress.check_data_order(stage.data_order(self.data.train), self.stage_end)
+
+        registry = strategy.registry
+        for other in later:
+            if other.task_settings == stage.task_settings:
+                other.check_policies(registry)  # now, rather than hours from now
+        steps = self.stage_end - progress.stage_first_step
+        optimizer = stage.make_optimizer(registry, progress.stage_first_update, steps)
+        if earlier is not None and (afresh := carry_over(earlier, optimizer)):
+            self.report(
+                events.Notice(text=f"The optimizer's state starts afresh for {list_names(afresh)}.")
+            )
+        optimizer.zero_grad()
+        compiles = self.recipe.train.compile
+        self.learner = Learner(
+            recipe=self.recipe,
+            task=self.task,
+            model=strategy.model.train(),
+            optimizer=optimizer,
+            strategy=strategy,
+            loss=execution.compiled(self.task.loss) if compiles else self.task.loss,
+        )
+        self.scorer = scoring.Scorer(
+            stage=stage,
+            learner=self.learner,
+            data=self.data,
+            progress=progress,
+            report=self.report,
+            out=self.out,
+            best_values=self._best_values,
+        )
+
+    def _next_stage(self) -> None:
+        learner, progress, before = self.learner, self.progress, self.stage
+        progress.start_next_stage(learner.optimizer.updates)
+        grow = self.stage.task_settings != before.task_settings
+        shapes = {info.name: info.shape for info in learner.strategy.registry}
+        if grow:
+            self.task = self.stage.task(self.task)
+            self._open_data()
+            if self.recipe.train.patience or self.recipe.train.final_weights == "best":
+                progress.forget_best()  # it was another model's
+        with streams.rewinding(self.data.train):
+            strategy = building.next_strategy(
+                learner.strategy, self.stage, self.task, self.data.train, self.report, grow=grow
+            )
+        if type(self.task).grow is Task.grow and (fresh := fresh_values(shapes, strategy.registry)):
+            self.report(events.Notice(text=f"Reshaped, so starting afresh: {fresh}."))
+        self._set_up_stage(strategy, learner.optimizer)
+
+    def _train_stage(self) -> None:
+        stage, progress, registry = self.stage, self.progress, self.learner.optimizer.registry
+        if self._files is not None:
+            folder.write_json(self._files / folder.REGISTRY, describe(registry))
+        self.report(
+            events.StageStarted(
+                stage=stage.index + 1,
+                stages=len(self.stages),
+                name=stage.own.name,
+                step=progress.step,
+                total_steps=self.total_steps,
+                parameters=sum(info.param.numel() for info in registry if not info.computed),
+                trainable=sum(info.param.numel() for info in registry if info.trainable),
+                device=str(self.device),
+                ranks=ranks.world_size(),
+                out=self.out,
+            )
+        )
+        if progress.is_out_of_patience(self.recipe.train):  # resumed after it had stopped early
+            return
+        hyperparameters = Hyperparameters(self.learner.optimizer)
+        with (
+            execution.recomputing(self.learner.model, self.recipe.train.recompute),
+            contextlib.closing(self._remaining_steps()) as steps,
+        ):
+            for data in steps:
+                self._step(data, hyperparameters)
+                if progress.step == self.stage_end:
+                    break
+
+    def _remaining_steps(self) -> Generator[StepData, None, None]:
+        stage, progress, train = self.stage, self.progress, self.recipe.train
+        source = StepSource(
+            task=self.task,
+            data=self.data.train,
+            accumulation=train.accumulation,
+            position=(self.recipe.seed, stage.index),
+        )
+        first = progress.stage_first_step
+        steps = range(progress.step - first, self.stage_end - first)
+        if streams.is_stream(self.data.train):
+            start = streams.Position(*progress.stream or ())
+            return source.streamed(stage.stream_sampler(), start, steps, train.workers)
+        return source.indexed(stage.sampler(len(self.data.train)), steps, train.workers)
+
+    def _step(self, data: StepData, hyperparameters: Hyperparameters) -> None:
+        train, progress = self.recipe.train, self.progress
+        asked_to_end = self.report.stop_reason is not None
+        scheduled = hyperparameters.read()
+        is_probed = self._is_due(max(50, self.total_steps // 20), progress.step + 1)
+        probe = Probe(self.learner.optimizer.registry) if is_probed else None
+        gradients = self.learner.gradients(data, progress, self._stop, asked_to_end)
+        self._check_loss(gradients.loss)
+        progress.count_step(data.samples, data.stream, gradients.loss)
+        record: dict[str, Any] = {"step": progress.step, "stage": progress.stage + 1}
+        record |= {"loss": gradients.loss, **scheduled}
+        record |= self.learner.update(gradients, progress.step, probe)
+        record |= {"samples": progress.samples} if progress.samples is not None else {}
+        record |= {"extras": gradients.extras} if gradients.extras else {}
+        seconds = round(time.monotonic() - self._began, 4)
+        self.report(
+            events.StepDone(
+                step=progress.step,
+                total_steps=self.total_steps,
+                stage=progress.stage + 1,
+                loss=math.nan if gradients.loss is None else gradients.loss,
+                lr=record["lr"],
+                skipped="skipped" in record,
+                seconds=seconds,
+                record=dict(record),
+            )
+        )
+        # Other ranks hear of a handler's wish with the next step's numbers, which costs nothing.
+        if gradients.asked_to_end or (ranks.world_size() == 1 and self.report.stop_reason):
+            self._end_run()
+        if self.data.watched is not None and self._is_due(train.eval_every, progress.step):
+            record["eval"] = self._evaluate_step(record, seconds)
+        if self._log is not None:
+            self._log.write(record, seconds)
+        is_best = progress.best_step == progress.step
+        if is_best or gradients.stop_signal or self._is_due(train.checkpoint_every, progress.step):
+            self._save(wait=bool(gradients.stop_signal) or progress.step == self.stage_end)
+        if self._saver is not None:
+            self._saver.poll()
+        if gradients.stop_signal and progress.step < self.total_steps:
+            saved = f" Resume it from {self.out}." if self.out else ""
+            message = f"The run was stopped by a signal after step {progress.step}.{saved}"
+            raise Interrupted(message, gradients.stop_signal, progress.step)
+
+    def _evaluate_step(self, record: dict[str, Any], seconds: float) -> dict[str, float]:
+        """Evaluate, and end the stage or the run here if the result calls for it."""
+        progress, train = self.progress, self.recipe.train
+        try:
+            self.scorer.evaluate()
+        except Exception as error:
+            if ranks.can_communicate_after(error):
+                self._rescue(record, seconds)
+            raise
+        if ranks.from_first(self.report.stop_reason is not None):
+            self._end_run()
+        if progress.is_out_of_patience(train):
+            self._end_stage(
+                f"{train.best_metric} has not improved in {train.patience} "
+                f"evaluation{'s' * (train.patience != 1)}"
+            )
+        return progress.metrics
+
+    def _end_run(self) -> None:
+        self._is_ending = True
+        self._end_stage(self.report.stop_reason or "")
+        self.total_steps = self.progress.step
+
+    def _end_stage(self, reason: str) -> None:
+        step = self.progress.step
+        if step < self.stage_end:
+            text = f"Stopping early, after step {step:,}: {reason.rstrip('.')}."
+            self.report(events.Notice(text=text))
+            self.total_steps -= self.stage_end - step
+            self.stage_end = step
+
+    def _rescue(self, record: dict[str, Any], seconds: float) -> None:
+        """Save the step whose evaluation has failed."""
+        if self._saver is None:
+            return
+        self.progress.metrics = {}  # so that they are measured again
+        with contextlib.suppress(ParamregError):
+            if self._log is not None:
+                self._log.write(record, seconds)
+            self._save(wait=True)
+            text = f"The evaluation failed. Step {self.progress.step} is saved, to resume from."
+            self.report(events.Notice(text=text, warning=True))
+
+    def _is_due(self, every: int | None, step: int) -> bool:
+        return step == self.stage_end or (every is not None and step % every == 0)
+
+    def _check_loss(self, loss: float | None) -> None:
+        progress = self.progress
+        progress.bad_losses = 0 if loss is None or math.isfinite(loss) else progress.bad_losses + 1
+        tolerated = TOLERATED_BAD_LOSSES if self.recipe.precision.loss_scale else 0
+        if progress.bad_losses > tolerated:
+            cause = diagnose_bad_loss(self.learner.optimizer.registry)
+            raise self._diverged(f"The loss is {loss} at step {progress.step + 1}. {cause}")
+
+    def _diverged(self, what: str) -> TrainingError:
+        if self._saver is not None:
+            self._saver.wait()
+        if self.out is not None and (steps := checkpoints.saved_steps(self.out)):
+            what += f" The last good checkpoint is {checkpoints.path_of(self.out, steps[-1])}."
+        return TrainingError(f"{what} Try a lower rate, or train.max_grad_norm.")
+
+    def _save(self, *, wait: bool) -> None:
+        progress, optimizer = self.progress, self.learner.optimizer
+        if name := first_bad_value(optimizer.registry):
+            raise self._diverged(f"After step {progress.step}, {name!r} is not finite.")
+        if self._saver is None:
+            return
+        if self._log is not None:
+            self._log.sync()
+        self._saver.start(progress, self.task, optimizer)
+        if wait:
+            self._saver.wait()
+
+    def _finish(self) -> dict[str, Any]:
+        model, strategy = self.learner.model, self.learner.strategy
+        result = self.scorer.conclude()
+        if self.out is not None:
+            checkpoints.write_final(self.out, self.task, strategy.registry)
+        if self._files is not None:
+            folder.write_json(self._files / folder.RESULT, json_safe(result))  # last: it says done
+        seed_all("closing", self.recipe.seed, device=self.device)
+        with strategy.inference(), evaluating(model), autocast(self.recipe.precision, self.device):
+            text = self.task.closing_text(model)
+        strategy.finish(self.out and self.out / folder.WEIGHTS)
+        self.report(events.Finished(result=result, closing_text=text))
+        ranks.gather_numbers([0])  # so that the files are there for whichever rank returns first
+        return result

@@ -1,0 +1,168 @@
+"""One step: gradients that do not depend on how it is divided, and the update."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from paramreg.errors import ConfigError
+from paramreg.optim import RegistryOptimizer
+from paramreg.training.distributed import ranks
+from paramreg.training.distributed.strategy import Strategy
+from paramreg.training.inputs.loading import MicroBatch, StepData, to_device
+from paramreg.training.loop import hooks
+from paramreg.training.loop.progress import Progress
+from paramreg.training.loop.randomness import seed_all
+from paramreg.training.loop.stopping import StopRequest
+from paramreg.training.outputs.monitoring import Probe
+from paramreg.training.recipe import Recipe
+from paramreg.training.task import Task
+
+
+class Gradients(NamedTuple):
+    """A step's mean loss over all ranks, and the factor that makes the gradients those of it."""
+
+    loss: float | None  # None if the step counted no terms
+    factor: float
+    stop_signal: int
+    asked_to_end: bool  # by an event handler on rank 0
+    extras: dict[str, float]
+    applied: bool = False  # the update was made during the backward pass
+
+
+@attrs.frozen(kw_only=True)
+class Learner:
+    """The task, model, optimizer and strategy of one stage, which take its steps."""
+
+    recipe: Recipe
+    task: Task
+    model: nn.Module
+    optimizer: RegistryOptimizer
+    strategy: Strategy
+    loss: Callable[..., Any]  # the task's, or a compiled form of it
+
+    def __attrs_post_init__(self) -> None:
+        if self.recipe.train.update_in_backward and ranks.world_size() > 1:
+            raise ConfigError(
+                "train.update_in_backward works in one process only. Set it to false; with "
+                "train.strategy: fsdp, a rank holds only its share of the gradients.",
+                key="train.update_in_backward",
+            )
+
+    def gradients(
+        self, data: StepData, progress: Progress, stop: StopRequest, asked_to_end: bool
+    ) -> Gradients:
+        """Run this rank's micro-batches forward and backward, and combine the ranks' results.
+
+        The count of terms is known only at the end. So each sum is divided by an estimate, which
+        keeps half-precision gradients in range, and the optimizer corrects it at no cost.
+        """
+        rank, world_size, device = ranks.rank(), ranks.world_size(), self.strategy.device
+        self.strategy.begin_step()
+        sums, count, learns, applied = [], 0.0, False, False
+        extras: list[tuple[float, Mapping[str, Any]]] = []
+        micro_batches = data.micro_batches or [MicroBatch(None, 0)]
+        for number, (batch, samples) in enumerate(micro_batches):
+            seed_all("step", self.recipe.seed, progress.step, rank, number, device=device)
+            first = progress.terms_per_sample is None
+            total, terms, logged = self._loss(batch, first=first) if samples else (None, 0.0, {})
+            if progress.terms_per_sample is None:
+                all_terms, all_samples = _totals(ranks.gather_numbers([terms, samples]))
+                progress.terms_per_sample = all_terms / all_samples or 1.0
+            estimate = progress.terms_per_sample * data.samples
+            loss = None
+            if total is not None and terms:
+                sums.append(total.detach())
+                count += terms
+                extras += [(terms, logged)] if logged else []
+                if total.requires_grad:
+                    loss, learns = total * (world_size / estimate), True
+            last = number + 1 == len(micro_batches)
+            if last and loss is not None and self._may_update_in_backward(sums):
+                self.optimizer.minimize(loss, grad_factor=estimate / count)
+                applied = True
+            else:
+                self.strategy.backward(self.optimizer, loss, last=last)
+
+        own = [sum(map(float, sums)), count, learns, bool(extras), asked_to_end, stop.signal()]
+        by_rank = self.strategy.end_step(own)
+        loss_sum, count, learners, loggers, enders, _ = _totals(by_rank)
+        stop_signal = int(max(numbers[-1] for numbers in by_rank))
+        if not count:
+            return Gradients(None, 0.0, stop_signal, bool(enders), {})
+        if not learners and progress.step == progress.stage_first_step:
+            raise ConfigError(
+                f"The loss of {type(self.task).__name__} depends on no trainable parameter. "
+                "Unfreeze some, and do not detach the loss."
+            )
+        means = _weighted_means(extras) if loggers else {}
+        return Gradients(
+            loss_sum / count, estimate / count, stop_signal, bool(enders), means, applied
+        )
+
+    def _may_update_in_backward(self, sums: list[Tensor]) -> bool:
+        """A loss that is not finite gets a plain backward pass, and changes nothing."""
+        return self.recipe.train.update_in_backward and math.isfinite(sum(map(float, sums)))
+
+    def update(self, gradients: Gradients, step: int, probe: Probe | None) -> dict[str, Any]:
+        """Apply the gradients, and return what there is to log about it."""
+        optimizer = self.optimizer
+        logged: dict[str, Any] = {}
+        if self.recipe.precision.loss_scale is not None:
+            logged["loss_scale"] = optimizer.loss_scale
+        skipped = gradients.loss is None or not math.isfinite(gradients.loss)
+        if not (skipped or gradients.applied):
+            if probe is not None:
+                probe.measure_gradients(gradients.factor / logged.get("loss_scale", 1))
+            optimizer.step(grad_factor=gradients.factor)
+            skipped = optimizer.last_step.skipped
+            if (norm := optimizer.last_step.grad_norm) is not None:
+                logged["grad_norm"] = norm
+        optimizer.zero_grad()
+        if skipped:
+            return logged | {"skipped": True}
+        logged |= probe.read() if probe else {}
+        self._after_step(step)
+        return logged
+
+    def _after_step(self, step: int) -> None:
+        """Call the task's hook. Without one, nothing is spent on seeding it."""
+        if type(self.task).after_step is not Task.after_step:
+            seed_all("after step", self.recipe.seed, step, device=self.strategy.device)
+            with torch.no_grad():
+                self.task.after_step(self.model, step)
+
+    def _loss(self, batch: Any, *, first: bool) -> hooks.Loss:
+        batch, precision = to_device(batch, self.strategy.device), self.recipe.precision
+        with hooks.autocast(precision, self.strategy.device):
+            total, count, extras = hooks.summed_loss(
+                self.task, self.loss, self.model, batch, precision
+            )
+        if first and hooks.is_mean(total, count):
+            warnings.warn(
+                f"{type(self.task).__name__}.loss returns a mean, and the trainer divides it by "
+                f"the count, {count:g}, once more. Return the sum, or the mean times the count.",
+                stacklevel=1,
+            )
+        total = total.reshape(()).to(torch.promote_types(total.dtype, torch.float32))
+        detached = {str(k): v.detach() if isinstance(v, Tensor) else v for k, v in extras.items()}
+        return hooks.Loss(total, count, detached)
+
+
+def _weighted_means(own: list[tuple[float, Mapping[str, Any]]]) -> dict[str, float]:
+    """The mean of each logged value over all micro-batches and ranks, weighted by their terms."""
+    plain = [(name, terms, float(value)) for terms, logged in own for name, value in logged.items()]
+    sums: dict[str, tuple[float, float]] = {}
+    for by_one_rank in ranks.gather_objects(plain):
+        for name, terms, value in by_one_rank:
+            total, weight = sums.get(name, (0.0, 0.0))
+            sums[name] = total + terms * value, weight + terms
+    return {name: total / weight for name, (total, weight) in sums.items()}
+
+
+def _totals(by_rank: list[list[float]]) -> list[float]:
+    return [sum(column) for column in zip(*by_rank, strict=True)]

@@ -1,0 +1,1 @@
+"""Build a task's model, initialize it, check that it fits, and compile it."""

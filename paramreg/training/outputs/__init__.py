@@ -1,0 +1,1 @@
+"""What a run writes and reports: its folder, its logs and its events."""

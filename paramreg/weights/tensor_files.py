@@ -1,0 +1,166 @@
+"""Write safetensors files a block at a time, and read rows of the tensors in them.
+
+The library's writer takes all tensors at once, and orders the metadata at random, so that equal
+weights would give unequal files.
+"""
+
+import collections
+import functools
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from paramreg.registry.tensors import full_tensor, is_sharded, local
+from paramreg.shards import is_row_sharded, rows_of
+
+BLOCK_BYTES = 1 << 24
+_OWN_MAPPING_ELEMENTS = 1 << 18
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.bool: "BOOL",
+    torch.complex64: "C64",
+}
+
+
+class Entry(NamedTuple):
+    """A stored tensor. ``read_rows`` is set where some rows can be read without the others."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]
+    read_rows: Callable[[slice], Tensor] | None = None
+
+    def rows(self, rows: slice) -> Tensor:
+        return self.read()[rows] if self.read_rows is None else self.read_rows(rows)
+
+
+def encode(
+    tensors: Mapping[str, Callable[[], Tensor]], metadata: Mapping[str, str]
+) -> Iterator[Any]:
+    """Yield the bytes of a safetensors file, holding one block of one tensor at a time.
+
+    Each tensor is asked for twice. If any is sharded, every rank must run through this.
+    """
+    forms = {}
+    for name, get in tensors.items():
+        tensor = get()
+        if tensor.dtype not in _DTYPE_NAMES or tensor.layout != torch.strided:
+            raise OSError(f"safetensors cannot hold {name!r}, a {tensor.layout} of {tensor.dtype}")
+        forms[name] = tensor.dtype, tensor.shape
+    # The widest dtypes first, so that every tensor is aligned.
+    order = sorted(forms, key=lambda name: (-forms[name][0].itemsize, name))
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in order:
+        dtype, shape = forms[name]
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in order:
+        for block in _blocks(tensors[name]().detach()):
+            if block.numel():
+                flat = block.cpu().resolve_conj().contiguous().view(-1)
+                yield _buffer(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+
+
+def _buffer(data: Tensor) -> Any:
+    """Return a tensor's bytes without a copy. ``numpy()`` would bar its storage from resizing."""
+    return np.from_dlpack(data)
+
+
+def _blocks(tensor: Any) -> Iterator[Tensor]:
+    """Yield a tensor in consecutive blocks of rows, each valid until the next is asked for."""
+    if tensor.nbytes <= BLOCK_BYTES or (is_sharded(tensor) and not is_row_sharded(tensor)):
+        yield full_tensor(tensor)
+        return
+    each = max(1, BLOCK_BYTES * len(tensor) // tensor.nbytes)
+    if not is_sharded(tensor):
+        yield from tensor.split(each)
+        return
+    mesh, own = tensor.device_mesh, local(tensor)
+    group = mesh.get_group(mesh.ndim - 1)
+    buffer = own.new_empty(each, *own.shape[1:])
+    for owner in range(group.size()):
+        rows = rows_of(len(tensor), mesh, owner)
+        for start in range(0, rows.stop - rows.start, each):
+            if owner == group.rank():
+                block = own[start : start + each].contiguous()
+            else:
+                block = buffer[: rows.stop - rows.start - start]
+            dist.broadcast(block.view(-1).view(torch.uint8), group=group, group_src=owner)
+            yield block
+
+
+def write(path: Path | None, blocks: Iterator[Any]) -> None:
+    """Write what ``encode`` yields. With no path, or after a failure, only keep ranks in step."""
+    try:
+        if path is not None:
+            with path.open("wb") as file:
+                file.writelines(blocks)
+    except OSError:
+        collections.deque(blocks, maxlen=0)
+        raise
+    collections.deque(blocks, maxlen=0)
+
+
+def open_file(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+    """Return the tensors and the metadata of a safetensors file."""
+    shared = safetensors.safe_open(path, framework="pt", device="cpu")
+
+    def read(key: str, is_large: bool) -> Tensor:
+        # Pages that have been read stay in the process until their mapping ends.
+        file = safetensors.safe_open(path, framework="pt", device="cpu") if is_large else shared
+        return file.get_tensor(key)
+
+    shapes = {key: tuple(shared.get_slice(key).get_shape()) for key in shared.keys()}  # noqa: SIM118
+    entries = {
+        key: Entry(shape, functools.partial(read, key, math.prod(shape) >= _OWN_MAPPING_ELEMENTS))
+        for key, shape in shapes.items()
+    }
+    return entries, shared.metadata() or {}
+
+
+def open_index(path: Path, section: str) -> dict[str, Entry]:
+    """Return the tensors of one section of a checkpoint's index, whichever files hold them."""
+    opened = functools.cache(lambda name: open_file(path.parent / name)[0])
+    entries = {}
+    for key, described in json.loads(path.read_bytes())[section].items():
+        shards = [(shard["first_row"], opened(shard["file"])[key]) for shard in described["shards"]]
+        shape = tuple(described["shape"])
+        if len(shards) == 1:
+            entries[key] = shards[0][1]
+        else:
+            read_rows = functools.partial(_join_rows, shards)
+            entries[key] = Entry(shape, functools.partial(read_rows, slice(0, shape[0])), read_rows)
+    return entries
+
+
+def _join_rows(shards: list[tuple[int, Entry]], rows: slice) -> Tensor:
+    parts = [
+        shard.rows(slice(max(0, rows.start - first), rows.stop - first))
+        for first, shard in shards
+        if first < rows.stop and rows.start < first + shard.shape[0]
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts or [shards[0][1].rows(slice(0, 0))])
