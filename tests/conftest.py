@@ -24,13 +24,20 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Triton's interpreter is slow, so it gives all rules one test, and a few rules the others.
+    """Leave the longest tests to CI, which sets ``PARAMREG_EVERY_KERNEL``. ``-m slow`` runs them.
 
-    ``-k triton`` runs them all, and so does CI.
+    Triton's interpreter is slow too, so by default it runs one test with every rule, and the other
+    tests with a few rules. ``-k triton`` runs them all.
     """
-    if "triton" not in config.option.keyword and not os.environ.get("PARAMREG_EVERY_KERNEL"):
-        config.hook.pytest_deselected(items=list(filter(_repeats_in_the_interpreter, items)))
-        items[:] = [item for item in items if not _repeats_in_the_interpreter(item)]
+    if os.environ.get("PARAMREG_EVERY_KERNEL"):
+        return
+    left_out = set()
+    if "triton" not in config.option.keyword:
+        left_out.update(filter(_repeats_in_the_interpreter, items))
+    if not config.option.markexpr:
+        left_out.update(item for item in items if item.get_closest_marker("slow"))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def _repeats_in_the_interpreter(item):
