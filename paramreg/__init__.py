@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paramreg._compat.importer import install as _install_moved_names
+from paramreg._compat.moved import MOVED as _MOVED
+
 if TYPE_CHECKING:
     from paramreg import errors, schedules
     from paramreg.experiment import load_optimizer
@@ -42,6 +45,8 @@ if TYPE_CHECKING:
     )
     from paramreg.training import Task, Trainer
     from paramreg.weights import load_weights, save_weights
+
+_install_moved_names(_MOVED)
 
 # Names are imported on first use, so that `paramreg --help` does not wait for torch.
 _NAMES_BY_PACKAGE = {

@@ -6,15 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paramreg.registry import released
 from paramreg.registry.decisions import Assignment, Decision
 from paramreg.registry.declaration import Declaration, with_tags
 from paramreg.registry.masters import FullValue
 from paramreg.registry.row_gradients import WaitingRows
 from paramreg.registry.tensors import full_tensor
 from paramreg.rules import Rule
-
-_Facts, _Pending = released.Facts, WaitingRows  # the names that released pickles use
 
 
 class ParamInfo:
@@ -216,7 +213,9 @@ class ParamInfo:
             self.row_gradients.clear()
 
     def __setstate__(self, state: Any) -> None:
-        vars(self).update(state if isinstance(state, dict) else released.record_attributes(state))
+        if isinstance(state, tuple):  # from the first release: see _compat/old_pickles.py
+            state = state[0].record_attributes(*state[1:])
+        vars(self).update(state)
 
     def __repr__(self) -> str:
         return (

@@ -79,6 +79,3 @@ class _Watch:
     def __reduce__(self) -> tuple[Any, ...]:
         """A hook that changes nothing, and that needs no paramreg to be unpickled."""
         return functools.partial, (typing.cast,)
-
-
-_broadcast = typing.cast  # the hook that released pickles name; a new optimizer adds its own

@@ -1,0 +1,53 @@
+"""Classes that exist only to read the pickles of the first release.
+
+There, one dict held everything that is now a ``Declaration`` and a ``Decision``. Unpickling
+creates these objects, and the ``__setstate__`` of their owner asks them for today's form.
+"""
+
+from typing import Any
+
+from paramreg.registry.decisions import Assignment, Decision, Owner
+from paramreg.registry.declaration import Declaration
+from paramreg.registry.info import ParamInfo
+
+
+class Facts(dict):
+    """The dict that all records of one tensor shared."""
+
+    def record_attributes(
+        self, name: str, keys: Any, scope_aliases: Any, grad_dtype: Any
+    ) -> dict[str, Any]:
+        """Return the attributes of a ``ParamInfo``, given the rest of its pickled state."""
+        if "declaration" not in self:
+            self["declaration"] = self._declaration()
+        if grad_dtype != self["param"].dtype:
+            self["param"].grad_dtype = grad_dtype
+        names = {"name": name, "keys": keys, "scope_aliases": scope_aliases}
+        return names | {"declaration": self["declaration"]}
+
+    def _declaration(self) -> Declaration:
+        declared = Declaration(self["param"], self["computed"])
+        declared.value.adopt(self["master"])
+        declared.rule = self["_declared_optimizer" if self["decided_by"] else "optimizer"]
+        declared.tags, declared.sparse = self["declared_tags"], self["sparse"]
+        declared.frozen_by_policy = self["_frozen_by_policy"]
+        declared.awaits_value = self["_awaits_value"]
+        if self["decided_by"] or self["tags"] != declared.tags:
+            latest = _decision(self["optimizer"], self["decided_by"], self["tags"], declared)
+            declared.attach(Assignment(latest, Owner()))
+        return declared
+
+
+class Holdings:
+    """The optimizer's ``_held`` attribute, which kept its rule and tags for each parameter."""
+
+    _set_aside: dict[ParamInfo, tuple[Any, str, frozenset[str]]]
+
+    def decisions(self) -> dict[ParamInfo, Decision]:
+        """Return the optimizer's decision for each of its parameters."""
+        pairs = self._set_aside.items()
+        return {info: _decision(*facts, info.declaration) for info, facts in pairs}
+
+
+def _decision(rule: Any, decided_by: str, tags: frozenset[str], declared: Declaration) -> Decision:
+    return Decision(rule, tags - declared.tags, tuple(filter(None, decided_by.split(", "))))
