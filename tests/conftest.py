@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -67,6 +68,18 @@ def shared():
         return path
 
     return find
+
+
+@pytest.fixture(params=["excerpt", "whole"])
+def reference(request, shared):
+    """Read recorded outputs of Caffe2, MXNet or FBGEMM: the committed excerpt, or all of them."""
+
+    def read(name):
+        folder = shared("reference") if read.is_whole else Path(__file__).with_name("reference")
+        return json.loads((folder / f"{name}.json").read_text(encoding="utf-8"))
+
+    read.is_whole = request.param == "whole"
+    return read
 
 
 @pytest.fixture(scope="session", autouse=True)
