@@ -1,4 +1,4 @@
-"""The exceptions paramreg raises on purpose, and help with wording them."""
+"""paramreg's exceptions, and helpers for writing error messages."""
 
 import difflib
 import importlib
@@ -17,10 +17,10 @@ __all__ = [
 
 
 class ParamregError(Exception):
-    """A problem the user can mend. The command line prints these without a traceback.
+    """An error that the user can fix. The command line prints it without a traceback.
 
-    ``key`` is the path of the setting at fault, such as ``"betas[0]"`` or ``"train.steps"``,
-    counted from the object that raised. It is empty if no one setting is.
+    ``key`` is the path of the offending setting, such as ``"betas[0]"`` or ``"train.steps"``,
+    relative to the object that raised the error. It is empty if no single setting is at fault.
     """
 
     def __init__(self, *args: object, key: str = "") -> None:
@@ -45,7 +45,7 @@ class CheckpointError(ParamregError, ValueError):
 
 
 class TrainingError(ParamregError, RuntimeError):
-    """A run cannot go on."""
+    """Training cannot continue."""
 
 
 class MissingExtraError(ParamregError, ImportError):
@@ -53,7 +53,7 @@ class MissingExtraError(ParamregError, ImportError):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """Return a sentence that offers the nearest known word, or else lists them."""
+    """Return a sentence that suggests the closest known word, or lists the known words."""
     known = list(known)
     nearest = difflib.get_close_matches(str(word), known, n=1)
     if nearest:
@@ -69,7 +69,7 @@ def list_names(names: Iterable[str], most: int = 8) -> str:
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say which extra brings it."""
+    """Import an optional dependency, or raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Writes that cannot be left half done, and where the cache and shipped configs are."""
+"""Atomic file writes, and the locations of the cache and the shipped configs."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ _PACKAGE = Path(__file__).resolve().parent
 
 
 def shipped_configs() -> dict[str, Path]:
-    """Each config by name. A wheel has them in the package; a clone, beside it."""
+    """Return each config's path by name. They are inside the package in a wheel, else beside it."""
     folder = (
         _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
     )
@@ -19,10 +19,10 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def cache_folder() -> Path:
-    """``$PARAMREG_CACHE``, or else ``paramreg`` in the user's cache folder."""
+    """Return ``$PARAMREG_CACHE`` if it is set, or ``paramreg`` in the user's cache folder."""
     if chosen := os.environ.get("PARAMREG_CACHE"):
         return Path(chosen).absolute()
-    import platformdirs  # tools/check-gpu sets the variable, and may run where this is missing
+    import platformdirs  # imported late, because tools/check-gpu may run without this package
 
     root = os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir()
     return Path(root, "paramreg").absolute()
@@ -30,11 +30,11 @@ def cache_folder() -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path, *, only_writer: bool = False) -> Iterator[Path]:
-    """Yield a path at which to make a file or folder, which is then synced and renamed to ``path``.
+    """Write a file or folder atomically: yield a temporary path, then sync and rename it.
 
-    A failure leaves ``path`` as it was, and an ``OSError`` is left for the caller to word.
-    Several processes may write one file at once, each under a temporary name of its own. The
-    ``only_writer`` uses ``.NAME.partial`` instead, and so clears what a killed writer left.
+    After a failure ``path`` is unchanged, and any ``OSError`` is passed on to the caller. Several
+    processes may write the same file at once, since each gets a unique temporary name. With
+    ``only_writer``, the name is always ``.NAME.partial``, which cleans up after a killed writer.
     """
     partial = path.parent / f".{path.name if only_writer else uuid.uuid4().hex}.partial"
     try:

@@ -1,8 +1,8 @@
-"""Values that change with the step.
+"""Schedules for hyperparameters that change during training.
 
-A schedule maps the count of updates applied so far, from 0, to a number. Any callable will do,
-but only the classes here are saved with the optimizer. Where ``steps`` is left out, the trainer
-fills in the length of the stage.
+A schedule maps the number of updates applied so far, from 0, to a value. Any callable works, but
+only the classes here are saved with the optimizer. If ``steps`` is omitted, the trainer sets it to
+the length of the stage.
 """
 
 import bisect
@@ -23,20 +23,21 @@ Real: TypeAlias = float | Callable[[int], float]
 
 
 def is_number(value: object) -> bool:
-    """Whether ``value`` is a real number; booleans and NaN are not."""
-    is_real = isinstance(value, (float, int, numbers.Real))  # the abstract class is slow to ask
+    """Return whether ``value`` is a number other than a bool, NaN or a complex number."""
+    is_real = isinstance(value, (float, int, numbers.Real))  # checking the ABC is slow
     return is_real and not isinstance(value, bool) and value == value
 
 
 def is_whole(value: object, low: int) -> bool:
-    """Whether ``value`` is an integer, and no boolean, of at least ``low``."""
+    """Return whether ``value`` is an integer of at least ``low``, and not a bool."""
     return is_number(value) and isinstance(value, numbers.Integral) and int(value) >= low
 
 
 def constant_under_compile(cls: type) -> None:
-    """Let a model make instances in its forward: dynamo cannot trace a frozen attrs ``__init__``.
+    """Allow instances to be created in a compiled ``forward``.
 
-    This is the mark of ``torch.compiler.assume_constant_result``, without its slow import.
+    Dynamo cannot trace the ``__init__`` of a frozen attrs class. This sets the same attribute as
+    ``torch.compiler.assume_constant_result``, which is slow to import.
     """
     if "__init__" in vars(cls):
         vars(cls)["__init__"]._dynamo_marked_constant = True
@@ -54,13 +55,13 @@ def _number(low: float = -math.inf, **field: Any) -> Any:
     return attrs.field(validator=check, **field)
 
 
-def _count(low: int, **field: Any) -> Any:
+def _integer(low: int, **field: Any) -> Any:
     def check(schedule: object, attribute: Any, value: Any) -> None:
         if value is None and attribute.default is None:
             return
         if not is_whole(value, low):
             raise ConfigError(
-                f"{type(schedule).__name__}: {attribute.name} must be a whole number of at least "
+                f"{type(schedule).__name__}: {attribute.name} must be an integer of at least "
                 f"{low}, got {value!r}."
             )
 
@@ -68,7 +69,7 @@ def _count(low: int, **field: Any) -> Any:
 
 
 class Schedule:
-    """The base of the schedules that can be saved."""
+    """The base class of the schedules that can be saved."""
 
     __slots__ = ()
 
@@ -79,32 +80,32 @@ class Schedule:
         raise NotImplementedError
 
     def extremes(self) -> list[float]:
-        """Values that must be legal for the hyperparameter that follows this schedule."""
+        """Return the values to check against the valid range of a hyperparameter."""
         return [self(0)]
 
 
 @attrs.frozen
 class _Ramp(Schedule):
-    """Go from ``start`` to ``end`` in ``steps`` updates, warm-up included, then stay there."""
+    """Moves from ``start`` to ``end`` in ``steps`` updates, including warm-up, then stays there."""
 
     start: float = _number()
     end: float = _number()
-    steps: int | None = _count(1, default=None)
-    warmup: int = _count(0, default=0)
+    steps: int | None = _integer(1, default=None)
+    warmup: int = _integer(0, default=0)
 
     def _remaining(self, progress: float) -> float:
         raise NotImplementedError
 
     def __call__(self, step: int) -> float:
         if self.steps is None:
-            raise ConfigError(f"{self!r} needs steps: only a trainer can fill them in.")
+            raise ConfigError(f"{self!r} needs steps. They can be omitted only under the Trainer.")
         if step >= self.steps:
             return self.end
         if step < self.warmup:
             return self.start * (step + 1) / (self.warmup + 1)
         remaining = self._remaining((step - self.warmup) / (self.steps - self.warmup))
         value = remaining * self.start + (1 - remaining) * self.end
-        # Rounding must not carry the value past a limit, such as a capacity ratio of 1.
+        # Rounding must not push the value past a limit, such as a capacity ratio of 1.
         return min(max(value, min(self.start, self.end)), max(self.start, self.end))
 
     def extremes(self) -> list[float]:
@@ -146,7 +147,7 @@ class Step(Schedule):
 
     start: float = _number()
     gamma: float = _number(0)
-    every: int = _count(1)
+    every: int = _integer(1)
 
     def __call__(self, step: int) -> float:
         return self.start * self.gamma ** (step // self.every)
@@ -193,10 +194,10 @@ class Piecewise(Schedule):
 
     def __attrs_post_init__(self) -> None:
         edges = (0, *self.boundaries)
-        whole = all(is_whole(edge, 0) for edge in edges)
-        if not whole or any(a >= b for a, b in itertools.pairwise(edges)):
+        are_integers = all(is_whole(edge, 0) for edge in edges)
+        if not are_integers or any(a >= b for a, b in itertools.pairwise(edges)):
             raise ConfigError(
-                f"Piecewise: boundaries must be rising whole numbers above 0, got {edges[1:]}."
+                f"Piecewise: boundaries must be increasing positive integers, got {edges[1:]}."
             )
         if len(self.values) != len(edges):
             raise ConfigError(
@@ -219,28 +220,28 @@ SCHEDULES: dict[str, type[Schedule]] = {name.lower(): globals()[name] for name i
 
 
 def extremes(value: Real) -> list[float]:
-    """The values of a number or schedule that can be checked before it is used."""
+    """Return the values of a number or a schedule that can be validated before training."""
     if isinstance(value, Schedule):
         return value.extremes()
     return [] if callable(value) else [value]
 
 
 def is_open_ended(value: object) -> bool:
-    """Whether ``value`` is a schedule that waits for a trainer to say how long it lasts."""
+    """Return whether ``value`` is a schedule whose ``steps`` the trainer has yet to set."""
     if isinstance(value, Piecewise):
         return any(map(is_open_ended, value.values))
     return isinstance(value, _Ramp) and value.steps is None
 
 
 def is_plain_function(value: object) -> bool:
-    """Whether ``value`` is, or holds, a callable that is not one of the schedules here."""
+    """Return whether ``value`` is, or contains, a callable that is not one of these schedules."""
     if isinstance(value, tuple | Piecewise):
         return any(map(is_plain_function, value if isinstance(value, tuple) else value.values))
     return callable(value) and type(value) not in SCHEDULES.values()
 
 
 def scaled(value: Real, factor: float) -> Real:
-    """``value`` times ``factor``, in a form that can be saved if ``value`` can."""
+    """Multiply a number or a schedule by ``factor``. The result can be saved if ``value`` can."""
     schedule: Any = value
     if not callable(value):
         return value * factor
@@ -257,7 +258,7 @@ def _product(schedule: Callable[[int], float], factor: float, step: int) -> floa
 
 
 def in_stage(value: Real, start: int, steps: int) -> Real:
-    """Make a schedule count from update ``start``, and span ``steps`` unless it has a length."""
+    """Shift a schedule to begin at update ``start``, and set its length to ``steps`` if unset."""
     if isinstance(value, _Ramp) and value.steps is None:
         value = attrs.evolve(value, steps=max(steps, 1))
     elif isinstance(value, Piecewise):

@@ -34,11 +34,11 @@ def test_values(schedule, values):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: s.Linear(0, 1, 0), "steps must be a whole number of at least 1"),
+        (lambda: s.Linear(0, 1, 0), "steps must be an integer of at least 1"),
         (lambda: s.Linear("1e-3", 1, 5), "start must be a finite number"),
         (lambda: s.Cosine(1, 0, 5, warmup=True), "warmup"),
         (lambda: s.Cosine(1, 0)(3), "needs steps"),
-        (lambda: s.Piecewise([5, 5], [1, 2, 3]), "rising"),
+        (lambda: s.Piecewise([5, 5], [1, 2, 3]), "increasing"),
         (lambda: s.Piecewise([5], [1]), "need 2 values"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Update rules: hyperparameters, state and arithmetic, a file per family."""
+"""The update rules. Each file holds the hyperparameters, state and arithmetic of one family."""
 
 from paramreg.rules import modifiers, ops
 from paramreg.rules.adafactor import Adafactor

@@ -1,4 +1,4 @@
-"""Adafactor: second moments by row and by column."""
+"""Adafactor, which factors the second moment into row and column statistics."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ import attrs
 import torch
 
 from paramreg.rules import ops
-from paramreg.rules.descent import Descent, signed
+from paramreg.rules.descent import Descent, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import Range, real
 from paramreg.rules.state import State
@@ -17,7 +17,7 @@ from paramreg.schedules import Real
 
 @attrs.frozen(kw_only=True, repr=False)
 class Adafactor(Descent):
-    """Adapt with a second moment of rank one (Shazeer and Stern, 2018), as torch does.
+    """Adapt with a rank-one estimate of the second moment (Shazeer and Stern, 2018), as torch does.
 
         r     <- lerp(r, row_mean(grad**2), t**beta2_decay)
         c     <- lerp(c, column_mean(grad**2), t**beta2_decay)
@@ -26,7 +26,7 @@ class Adafactor(Descent):
         param <- param * (1 - lr * weight_decay) - alpha * u / max(1, rms(u) / d)
 
     State: ``row_var`` and ``col_var`` over the last two dimensions, or a vector's ``variance``.
-    An ``eps1`` of None is the machine epsilon of the arithmetic: float32's, for half parameters.
+    If ``eps1`` is None, it is float32's machine epsilon, or float64's for float64 parameters.
     """
 
     lr: Real = real(1e-2)
@@ -63,7 +63,7 @@ class Adafactor(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = signed(grad, hyper)
+        grad = negate_if_maximize(grad, hyper)
         if hasattr(state, "variance"):
             state.variance = variance = ops.lerp(state.variance, grad**2, hyper.square_rate)
         else:

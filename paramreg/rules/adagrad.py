@@ -6,7 +6,7 @@ import attrs
 
 from paramreg.rules import ops
 from paramreg.rules.base import Rule
-from paramreg.rules.descent import Descent, penalised, signed
+from paramreg.rules.descent import Descent, add_l2_penalty, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import real
 from paramreg.rules.state import State
@@ -38,21 +38,21 @@ class Adagrad(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = penalised(signed(grad, hyper), param, hyper)
+        grad = add_l2_penalty(negate_if_maximize(grad, hyper), param, hyper)
         state.sum += grad * grad
         return param - hyper.rate * grad / (ops.sqrt(state.sum) + hyper.eps)
 
 
 @attrs.frozen(kw_only=True, repr=False)
 class RowWiseAdagrad(Rule):
-    """Adagrad with one number of state a row, for embedding tables, as FBGEMM does.
+    """Adagrad with one accumulator for each row, for embedding tables, as FBGEMM does.
 
         grad  <- grad + weight_decay * param
         sum   <- sum + mean(grad**2 over the row)
         param <- param - lr * grad / (sqrt(sum) + eps)
 
     With ``decoupled_weight_decay`` the first line is ``param <- param * (1 - lr * weight_decay)``.
-    State: ``sum``, shaped ``(rows,)``. A dense gradient touches every row.
+    State: ``sum``, shaped ``(rows,)``. A dense gradient updates every row.
     """
 
     lr: Real = real(1e-2)
@@ -71,7 +71,7 @@ class RowWiseAdagrad(Rule):
         if hyper.decoupled_weight_decay:
             param = ops.decayed(param, hyper.kept)
         else:
-            grad = penalised(grad, param, hyper)
+            grad = add_l2_penalty(grad, param, hyper)
         state.sum += ops.row_mean(grad * grad)
         return param - hyper.lr / (ops.sqrt(state.sum) + hyper.eps) * grad
 
@@ -84,8 +84,8 @@ class FTRL(Rule):
         n     <- n + grad**2
         param <- (l1 * sign(z) - z) / ((beta + sqrt(n)) / lr + l2) if abs(z) > l1 else 0
 
-    State: ``n`` and ``z``, never narrowed, since they decide the weights alone.
-    At ``lr`` 0 nothing changes, state included.
+    State: ``n`` and ``z``. They stay in full precision, since the weights are computed from them.
+    When ``lr`` is 0, neither the weights nor the state change.
     """
 
     lr: Real = real(1e-2)
@@ -105,7 +105,7 @@ class FTRL(Rule):
         root = ops.sqrt(n)
         z = state.z + grad - param * (root - ops.sqrt(state.n)) * hyper.per_lr
         leader = (hyper.l1 * ops.sign(z) - z) / ((hyper.beta + root) * hyper.per_lr + hyper.l2)
-        moving = hyper.lr > 0
-        state.n = ops.where(moving, n, state.n)
-        state.z = ops.where(moving, z, state.z)
-        return ops.where(moving, ops.where(ops.abs(z) <= hyper.l1, 0, leader), param)
+        is_training = hyper.lr > 0
+        state.n = ops.where(is_training, n, state.n)
+        state.z = ops.where(is_training, z, state.z)
+        return ops.where(is_training, ops.where(ops.abs(z) <= hyper.l1, 0, leader), param)

@@ -1,4 +1,4 @@
-"""Adam, AdamW and LAMB: three uses of one direction."""
+"""Adam, AdamW and LAMB, which share Adam's update direction."""
 
 import math
 from typing import Any, ClassVar
@@ -8,7 +8,7 @@ import attrs
 from paramreg.errors import ConfigError
 from paramreg.rules import ops
 from paramreg.rules.base import Rule
-from paramreg.rules.descent import Descent, penalised, signed
+from paramreg.rules.descent import Descent, add_l2_penalty, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import BELOW_ONE, real
 from paramreg.schedules import Real
@@ -27,7 +27,7 @@ def _moment_scalars(betas: tuple[float, float], step: int, correct: bool) -> dic
 
 
 def _direction(grad: Expr, state: Any, hyper: Any) -> Expr:
-    """Advance the moments, and return the corrected mean over the corrected root."""
+    """Update the moments, and return ``m / (sqrt(v) + eps)`` with both corrected for bias."""
     state.exp_avg = ops.lerp(state.exp_avg, grad, hyper.mean_rate)
     state.exp_avg_sq = square = hyper.betas[1] * state.exp_avg_sq + hyper.square_rate * grad * grad
     if hasattr(state, "max_exp_avg_sq"):
@@ -50,11 +50,11 @@ class _AdamFamily(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = signed(grad, hyper)
+        grad = negate_if_maximize(grad, hyper)
         if hyper.decoupled_weight_decay:
             param = ops.decayed(param, hyper.kept)
         else:
-            grad = penalised(grad, param, hyper)
+            grad = add_l2_penalty(grad, param, hyper)
         return param - hyper.lr * _direction(grad, state, hyper)
 
 
@@ -75,7 +75,7 @@ class Adam(_AdamFamily):
 
 @attrs.frozen(kw_only=True, repr=False)
 class AdamW(_AdamFamily):
-    """``Adam`` with decay kept out of the moments (Loshchilov and Hutter, 2019), as torch does.
+    """``Adam`` with decoupled weight decay (Loshchilov and Hutter, 2019), as torch does.
 
     Each step begins with ``param <- param * (1 - lr * weight_decay)``.
     """
@@ -92,7 +92,7 @@ class LAMB(Rule):
         ratio <- clamp(norm(param), lower_bound, upper_bound) / norm(u), or 1 if either is 0
         param <- param - lr * ratio * u
 
-    State: ``exp_avg`` and ``exp_avg_sq``; ``u`` is recomputed. A bound of None or 0 is off.
+    State: ``exp_avg`` and ``exp_avg_sq``. A bound of None or 0 is not applied.
     """
 
     betas: tuple[Real, Real] = real((0.9, 0.999), BELOW_ONE)
@@ -120,7 +120,9 @@ class LAMB(Rule):
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
         direction = _direction(grad, state, hyper) + hyper.weight_decay * param
-        size = ops.clamp(ops.norm(param), hyper.low, hyper.high)
-        length = ops.norm(direction)
-        ratio = ops.where((size == 0) | (length == 0), 1, size / length)
+        weight_norm = ops.clamp(ops.norm(param), hyper.low, hyper.high)
+        direction_norm = ops.norm(direction)
+        ratio = ops.where(
+            (weight_norm == 0) | (direction_norm == 0), 1, weight_norm / direction_norm
+        )
         return param - hyper.lr * ratio * direction

@@ -1,4 +1,4 @@
-"""AdEMAMix: Adam with a second, much slower mean."""
+"""AdEMAMix, which is Adam with a second, much slower moving average of the gradient."""
 
 import math
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import attrs
 
 from paramreg.rules import ops
-from paramreg.rules.descent import Descent, penalised, signed
+from paramreg.rules.descent import Descent, add_l2_penalty, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import BELOW_ONE, real
 from paramreg.schedules import Real
@@ -14,7 +14,7 @@ from paramreg.schedules import Real
 
 @attrs.frozen(kw_only=True, repr=False)
 class AdEMAMix(Descent):
-    """Add a mean of old gradients to Adam's (Pagliardini et al., 2024), as pytorch_optimizer does.
+    """Add a slow momentum to Adam's (Pagliardini et al., 2024), as pytorch_optimizer does.
 
         grad  <- grad + weight_decay * param
         m     <- beta1 * m + (1 - beta1) * grad
@@ -41,8 +41,10 @@ class AdEMAMix(Descent):
     def scalars(self: Any, step: int) -> dict[str, float]:
         beta1, beta2, beta3 = self.betas
         progress = min(1, step / self.t_alpha_beta3) if self.t_alpha_beta3 else 1
-        if progress < 1 and beta1 < beta3:  # it is the mean's memory that grows linearly
-            beta3 = math.exp(-1 / ((1 - progress) * _memory(beta1) + progress * _memory(beta3)))
+        if progress < 1 and beta1 < beta3:  # the time constant grows linearly, not beta3
+            beta3 = math.exp(
+                -1 / ((1 - progress) * _time_constant(beta1) + progress * _time_constant(beta3))
+            )
         return {
             "mean_rate": 1 - beta1,
             "square_rate": 1 - beta2,
@@ -55,11 +57,11 @@ class AdEMAMix(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = signed(grad, hyper)
+        grad = negate_if_maximize(grad, hyper)
         if hyper.weight_decouple:
             param = ops.decayed(param, hyper.kept)
         else:
-            grad = penalised(grad, param, hyper)
+            grad = add_l2_penalty(grad, param, hyper)
         state.exp_avg = ops.lerp(state.exp_avg, grad, hyper.mean_rate)
         state.exp_avg_sq = ops.lerp(state.exp_avg_sq, grad**2, hyper.square_rate)
         state.exp_avg_slow = ops.lerp(state.exp_avg_slow, grad, hyper.slow_rate)
@@ -68,6 +70,6 @@ class AdEMAMix(Descent):
         return param - hyper.lr * mean / (root + hyper.eps)
 
 
-def _memory(beta: float) -> float:
-    """The steps in which a gradient's weight in a running mean falls by a factor of e."""
+def _time_constant(beta: float) -> float:
+    """Return the number of steps in which a moving average's weights fall by a factor of e."""
     return -1 / math.log(beta) if beta else 0.0

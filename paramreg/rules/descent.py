@@ -1,4 +1,4 @@
-"""The arguments that torch's element-wise optimizers share."""
+"""The ``weight_decay`` and ``maximize`` arguments that torch's optimizers have in common."""
 
 from typing import Any
 
@@ -13,15 +13,20 @@ from paramreg.schedules import Real
 
 @attrs.frozen(kw_only=True, repr=False)
 class Descent(Rule):
+    """A rule with torch's ``weight_decay`` and ``maximize``.
+
+    For decoupled weight decay, rules compute the scalar ``kept = 1 - lr * weight_decay``.
+    """
+
     weight_decay: Real = real(0.0)
     maximize: bool = False
 
 
-def signed(grad: Expr, hyper: Any) -> Expr:
-    """The gradient to descend."""
+def negate_if_maximize(grad: Expr, hyper: Any) -> Expr:
+    """Return the gradient, negated if the rule maximizes."""
     return -grad if hyper.maximize else grad
 
 
-def penalised(grad: Expr, param: Expr, hyper: Any) -> Expr:
-    """The gradient with the L2 penalty's added."""
+def add_l2_penalty(grad: Expr, param: Expr, hyper: Any) -> Expr:
+    """Return the gradient plus that of the L2 penalty, ``weight_decay * param``."""
     return ops.where(hyper.weight_decay > 0, grad + hyper.weight_decay * param, grad)

@@ -1,4 +1,4 @@
-"""The symbolic values on which a rule's ``update`` is run, once, to record its arithmetic."""
+"""The expression graph. Running a rule's ``update`` on ``Expr`` values records its arithmetic."""
 
 import enum
 import functools
@@ -15,27 +15,35 @@ CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not"})
 
 
 class Per(enum.IntEnum):
-    """What a value may differ between. A finer level has the bits of all that it subdivides."""
+    """The granularity of a value: there is one for each rule, tensor, row and so on.
+
+    The numbers are bit sets. A finer level includes the bits of every level that it subdivides.
+    """
 
     RULE = 0
     TENSOR = 1
     ROW = 3
     COLUMN = 5
-    BLOCK = 11  # a stretch of one row that shares an 8-bit code
+    BLOCK = 11  # consecutive elements of one row whose 8-bit codes share their block scales
     ELEMENT = 15
 
     @staticmethod
     def of_result(arguments: Iterable["Expr"]) -> "Per":
-        """The level of an element-wise operation on these values."""
+        """Return the granularity of an element-wise operation on these values."""
         bits = functools.reduce(operator.or_, (argument.per for argument in arguments), 0)
-        return Per.ELEMENT if bits & 6 == 6 else Per(bits)
+        varies_by_row_and_column = bits & 6 == 6
+        return Per.ELEMENT if varies_by_row_and_column else Per(bits)
 
 
 class Expr:
-    """One operation on earlier values. A leaf has no arguments, and its label says what it is."""
+    """A node of the graph: the operation ``op`` on ``args``.
+
+    A leaf has no arguments, and its ``label`` says what it reads. ``per`` is inferred from the
+    arguments, unless the operation states its own, as reductions do.
+    """
 
     __slots__ = ("args", "label", "op", "per", "stated_per")
-    __array_ufunc__ = None  # numpy numbers on the left defer to the operators below
+    __array_ufunc__ = None  # makes `numpy_number * expr` call the reflected operators below
 
     def __init__(self, op: str, *args: "Expr", label: Any = None, per: Per | None = None) -> None:
         self.op, self.args, self.label, self.stated_per = op, args, label, per
@@ -46,7 +54,7 @@ class Expr:
 
     def __bool__(self) -> bool:
         raise ConfigError(
-            "update() cannot branch on an element or on a real-valued hyperparameter. Use "
+            "update() cannot branch on an element or on a float hyperparameter. Use "
             "ops.where(condition, a, b), or make the choice in scalars() or with a bool field."
         )
 
@@ -56,8 +64,8 @@ class Expr:
     @classmethod
     def __torch_function__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
         raise ConfigError(
-            f"update() cannot call torch's {function.__name__}: it is traced, and works on no "
-            "tensors. Use arithmetic and the functions of paramreg.ops."
+            f"update() cannot call torch's {function.__name__}: it is traced on symbols, not run "
+            "on tensors. Use arithmetic and the functions of paramreg.ops."
         )
 
     def __getitem__(self, index: Any) -> NoReturn:
@@ -144,7 +152,7 @@ class Expr:
 
 
 def as_number(value: Operand) -> Expr:
-    """Wrap a constant; a condition counts as 1 or 0."""
+    """Convert a Python number to a constant node, and a condition to 1 or 0."""
     if isinstance(value, Expr):
         is_condition = value.op in CONDITIONS
         return Expr("where", value, as_number(1), as_number(0)) if is_condition else value
@@ -154,7 +162,7 @@ def as_number(value: Operand) -> Expr:
 
 
 def as_condition(value: Operand) -> Expr:
-    """A number holds where it is not zero."""
+    """Convert a number to the condition ``value != 0``. A condition is returned unchanged."""
     is_condition = isinstance(value, Expr) and value.op in CONDITIONS
     return value if is_condition else arithmetic("ne", value, 0)  # type: ignore[return-value]
 
@@ -164,7 +172,10 @@ def arithmetic(op: str, *operands: Operand) -> Expr:
 
 
 def in_order(results: Iterable[Expr], stop_at: Collection[str] = ()) -> list[Expr]:
-    """All that ``results`` depend on, arguments first, not looking behind the ops ``stop_at``."""
+    """Return ``results`` and all that they depend on, in topological order (arguments first).
+
+    The arguments of a node whose operation is in ``stop_at`` are not visited.
+    """
     seen: dict[Expr, None] = {}
 
     def visit(node: Expr) -> None:
@@ -179,16 +190,21 @@ def in_order(results: Iterable[Expr], stop_at: Collection[str] = ()) -> list[Exp
 
 
 def rewritten(results: Iterable[Expr], replace: Callable[[Expr], Expr | None]) -> list[Expr]:
-    """Copies of ``results`` in which each node that ``replace`` answers for is that answer.
+    """Return copies of ``results`` in which each node is swapped for ``replace(node)``.
 
-    An answer that is one of the node's own arguments is rewritten in its turn.
+    ``replace`` returns None to keep a node. If it returns one of the node's own arguments, the
+    rewritten copy of that argument is used.
     """
     copies: dict[Expr, Expr] = {}
 
     def copy(node: Expr) -> Expr:
-        answer = replace(node)
-        if answer is not None:
-            return copies[answer] if any(answer is part for part in node.args) else answer
+        replacement = replace(node)
+        if replacement is not None:
+            return (
+                copies[replacement]
+                if any(replacement is part for part in node.args)
+                else replacement
+            )
         arguments = [copies[argument] for argument in node.args]
         if all(map(operator.is_, arguments, node.args)):
             return node

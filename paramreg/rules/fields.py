@@ -1,4 +1,4 @@
-"""Declaring and checking hyperparameters."""
+"""Declares hyperparameter fields and validates their values."""
 
 import functools
 import inspect
@@ -25,7 +25,7 @@ _ADDED = "paramreg.added"
 
 @attrs.frozen
 class Range:
-    """A field's legal numbers. With ``repeats``, a field of a tuple also takes a list of tuples."""
+    """The valid values of a field. With ``repeats``, a tuple field also takes a list of tuples."""
 
     low: float = -math.inf
     high: float = math.inf
@@ -38,8 +38,8 @@ class Range:
         if not is_number(value) or (self.finite and math.isinf(value)):
             return False
         at_low, at_high = value == self.low, value == self.high
-        at_an_end = (self.includes_low and at_low) or (self.includes_high and at_high)
-        return self.low < value < self.high or at_an_end
+        at_a_bound = (self.includes_low and at_low) or (self.includes_high and at_high)
+        return self.low < value < self.high or at_a_bound
 
     def __str__(self) -> str:
         if self.low == -math.inf:
@@ -60,44 +60,45 @@ BELOW_ONE = Range(0, 1, includes_high=False)
 
 
 def real(default: Any, legal: Range = NON_NEGATIVE) -> Any:
-    """A field that takes a number or a schedule; with a tuple as default, a tuple of them.
+    """Declare a field that takes a float or a schedule, or a tuple of them if the default is one.
 
-    Where the default, or a part of it, is None, that may be None too.
+    Where the default, or an item of it, is None, the value may be None too.
     """
     return attrs.field(default=default, metadata={_RANGE: legal})
 
 
 def added(default: Any, *, earlier: Any = attrs.NOTHING, **field: Any) -> Any:
-    """A field that released files lack. ``earlier`` is the value that they mean, if no default.
+    """Declare a field that was added after the first release, so that older files lack it.
 
-    It is left out of ``param_groups``: ``torch.distributed.checkpoint`` refuses a checkpoint that
+    ``earlier`` is the value to assume for such files, if that is not the default. The field is left
+    out of ``param_groups``, because ``torch.distributed.checkpoint`` refuses a checkpoint that
     lacks one of a group's keys.
     """
     metadata = {_ADDED: default if earlier is attrs.NOTHING else earlier}
     return attrs.field(default=default, metadata=metadata, **field)
 
 
-def _once_for_each_class(function: Callable[[type], T]) -> Callable[[type], T]:
+def _cached_by_class(function: Callable[[type], T]) -> Callable[[type], T]:
     return functools.cache(function)
 
 
-@_once_for_each_class
+@_cached_by_class
 def added_fields(cls: type) -> dict[str, Any]:
-    """The class's fields that were declared by ``added``, with their values in released files."""
+    """Return the fields declared with ``added``, and the values to assume in older files."""
     return {f.name: f.metadata[_ADDED] for f in attrs.fields(cls) if _ADDED in f.metadata}
 
 
 class FieldSpec(NamedTuple):
-    """A field, with the range of a real-valued one and the choices of a ``Literal``."""
+    """An attrs field, with its valid range if it is a float, or its choices if a ``Literal``."""
 
     field: attrs.Attribute
     legal: Range | None
     choices: tuple[Any, ...]
 
 
-@_once_for_each_class
+@_cached_by_class
 def field_specs(cls: type) -> list[FieldSpec]:
-    """Describe each field of an attrs class, by its declared type and its default."""
+    """Describe each field of an attrs class, based on its annotation and its default."""
     specs = []
     for field in attrs.fields(cls):
         kind, legal = _resolved_type(cls, field), field.metadata.get(_RANGE)
@@ -109,7 +110,7 @@ def field_specs(cls: type) -> list[FieldSpec]:
 
 
 def _resolved_type(cls: type, field: attrs.Attribute) -> Any:
-    """The field's type; ``Any`` if it is written as a string that names something out of reach."""
+    """Return the field's type, or ``Any`` if it is a string annotation that cannot be resolved."""
     owner = next((c for c in cls.__mro__ if field.name in inspect.get_annotations(c)), cls)
     names = {"Real": Real} | vars(sys.modules.get(owner.__module__, typing))
     holder = SimpleNamespace(__annotations__={"value": field.type})
@@ -128,7 +129,7 @@ def _holds_float(kind: Any) -> bool:
 
 
 def checked_real(owner: str, key: str, value: Any, default: Any, legal: Range) -> Any:
-    """Return ``value`` as floats and hashable schedules, or say what is wrong with it."""
+    """Validate a float field, and return its value as floats and hashable schedules."""
     if isinstance(default, tuple):
         if legal.repeats and _is_sequence(value) and value and all(map(_is_sequence, value)):
             default, legal = (default,) * len(value), attrs.evolve(legal, repeats=False)
@@ -160,7 +161,7 @@ def _is_sequence(value: Any) -> bool:
 
 
 def checked_setting(owner: str, spec: FieldSpec, value: Any) -> Any:
-    """Check a field that is not real-valued against its choices, or the kind of its default."""
+    """Validate a field that is not a float against its choices, or the type of its default."""
     key, default, wanted = spec.field.name, spec.field.default, ""
     if spec.choices:
         if value in spec.choices:
@@ -171,7 +172,7 @@ def checked_setting(owner: str, spec: FieldSpec, value: Any) -> Any:
     elif isinstance(default, int):
         if is_number(value) and value in NON_NEGATIVE and value == int(value):
             return int(value)
-        wanted = "a whole number of at least 0"
+        wanted = "an integer of at least 0"
     if wanted:
         raise ConfigError(f"{owner}: {key} must be {wanted}, got {value!r}.", key=key)
     return tuple(value) if isinstance(value, MutableSequence) else value

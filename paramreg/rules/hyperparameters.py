@@ -1,4 +1,4 @@
-"""What rules and modifiers share: checked, frozen fields whose real values take schedules."""
+"""The base class of rules and modifiers: frozen, validated fields whose floats take schedules."""
 
 import inspect
 from collections.abc import Callable, MutableSequence
@@ -18,7 +18,7 @@ class Hyperparameters:
 
     def __init_subclass__(cls) -> None:
         constant_under_compile(cls)
-        # As the class's own, so that attrs does not write one that shows every default.
+        # Defining __repr__ on the subclass stops attrs from generating one that lists all defaults.
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
 
     def __attrs_post_init__(self) -> None:
@@ -29,7 +29,7 @@ class Hyperparameters:
             name, default = spec.field.name, spec.field.default
             value = getattr(self, name)
             if value is default and type(value) in (float, bool, str, NoneType):
-                continue  # a scheduled rule is rebuilt on every step
+                continue  # a fast path, since a rule with schedules is rebuilt on every step
             value = as_tuples(value)
             if spec.legal is None:
                 value = checked_setting(cls.__name__, spec, value)
@@ -40,7 +40,7 @@ class Hyperparameters:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """An object from a released pickle lacks the fields that were added since."""
+            """Supply the fields that an object unpickled from an older release lacks."""
             earlier = added_fields(type(self))
             return earlier[name] if name in earlier else object.__getattribute__(self, name)
 
@@ -51,11 +51,11 @@ class Hyperparameters:
         return f"{type(self).__name__}({arguments})"
 
     def settings(self) -> dict[str, Any]:
-        """Every hyperparameter by name."""
+        """Return every hyperparameter by name."""
         return attrs.asdict(self, recurse=False)
 
     def replace(self, **changes: Any) -> Self:
-        """A checked copy with some hyperparameters changed."""
+        """Return a validated copy with some hyperparameters changed."""
         settings = self.settings()
         for key in changes:
             if key not in settings:
@@ -68,25 +68,25 @@ class Hyperparameters:
 
     @classmethod
     def real_fields(cls: type) -> list[str]:
-        """The fields that take a schedule."""
+        """Return the names of the float fields, which accept schedules."""
         return [spec.field.name for spec in field_specs(cls) if spec.legal is not None]
 
     def reals(self) -> dict[str, Any]:
-        """The hyperparameters that take a schedule: each a number, a schedule, a tuple or None."""
+        """Return the float fields by name. Each is a number, a schedule, a tuple or None."""
         return {name: getattr(self, name) for name in self.real_fields()}
 
     def map_reals(self, function: Callable[[Real], Real]) -> Self:
-        """A copy with ``function`` applied to every number and schedule."""
+        """Return a copy with ``function`` applied to every float and schedule."""
         reals = self.reals()
         mapped = {name: map_real(function, value) for name, value in reals.items()}
         return self if mapped == reals else self.replace(**mapped)
 
     def at(self, updates: int) -> Self:
-        """A copy with the values that its schedules have after that many updates."""
+        """Return a copy with each schedule replaced by its value after that many updates."""
         return self.map_reals(lambda value: value(updates) if callable(value) else value)
 
     def scalars(self, step: int) -> dict[str, float]:
-        """Numbers for the arithmetic that are worked out once a step, on the host, in float64.
+        """Return numbers that ``update`` reads from ``hyper``, computed once a step in float64.
 
         ``step`` counts this parameter's updates from 1. Here the fields are plain numbers, and a
         rule's ``lr`` includes ``lr_scale``. The keys must be the same on every step.
@@ -95,23 +95,23 @@ class Hyperparameters:
 
 
 def as_tuples(value: Any) -> Any:
-    """Turn lists of any kind and depth, such as OmegaConf's, into tuples."""
+    """Convert nested lists of any list type, such as OmegaConf's, to tuples."""
     is_list = type(value) is tuple or isinstance(value, MutableSequence)
     return tuple(map(as_tuples, value)) if is_list else value
 
 
 def map_real(function: Callable[[Real], Any], value: Any) -> Any:
-    """Apply ``function`` to the value of a real-valued field, or to each of its parts."""
+    """Apply ``function`` to the value of a float field, or to each item if it is a tuple."""
     if isinstance(value, tuple):
         return tuple(map_real(function, part) for part in value)
     return None if value is None else function(value)
 
 
 def tidy_repr(value: Any) -> str:
-    """``repr``, without the last digits of a float, which a product leaves ragged."""
+    """Like ``repr``, but rounds a float to 12 digits to hide floating-point error."""
     return repr(float(f"{value:.12g}") if isinstance(value, float) else value)
 
 
 def is_scheduled(value: Any) -> bool:
-    """Whether a field's value, or a part of it, is a schedule."""
+    """Return whether a field's value, or an item of it, is a schedule."""
     return any(map(is_scheduled, value)) if isinstance(value, tuple) else callable(value)

@@ -1,11 +1,11 @@
-"""Lion: the sign of the momentum."""
+"""Lion, which steps along the sign of the momentum."""
 
 from typing import Any
 
 import attrs
 
 from paramreg.rules import ops
-from paramreg.rules.descent import Descent, signed
+from paramreg.rules.descent import Descent, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import BELOW_ONE, real
 from paramreg.schedules import Real
@@ -34,7 +34,7 @@ class Lion(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = signed(grad, hyper)
+        grad = negate_if_maximize(grad, hyper)
         direction = ops.sign(ops.lerp(state.exp_avg, grad, hyper.grad_share))
         state.exp_avg = ops.lerp(state.exp_avg, grad, hyper.mean_rate)
         return ops.decayed(param, hyper.kept) - hyper.lr * direction

@@ -1,4 +1,4 @@
-"""The base of the modifiers, which add to the arithmetic of any rule."""
+"""The base class of modifiers, which extend the arithmetic of any rule."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,38 +20,38 @@ class Modifier(Hyperparameters):
     ``state`` and ``hyper``. A rule's new value is ``decayed - step``.
 
     Attributes:
-        on_touched_rows: Whether it may act on a sparse gradient's rows alone. If not, it refuses
-            sparse tables.
+        on_touched_rows: Whether it can be applied to only the rows of a sparse gradient. If not,
+            using it on a sparse table is an error.
     """
 
     on_touched_rows: ClassVar[bool] = True
 
-    if TYPE_CHECKING:  # a subclass may take the parameter's shape, or not
+    if TYPE_CHECKING:  # a subclass may define it with or without a `shape` argument
         initial_state: ClassVar[Callable[..., Mapping[str, float | State]]]
     else:
 
         def initial_state(self) -> Mapping[str, float | State]:
-            """The name and description of each tensor of its own state, as for a rule."""
+            """Declare the modifier's own state, as ``Rule.initial_state`` does."""
             return {}
 
     @staticmethod
     def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Operand:
-        """Return the gradient that the rule is to see."""
+        """Return the gradient to pass to the rule."""
         return grad
 
     @staticmethod
     def on_step(step: Expr, grad: Expr, param: Expr, state: Any, hyper: Any) -> Operand:
-        """Return what is to be subtracted in place of ``step``, which includes the rate."""
+        """Return the step to subtract instead of ``step``, which includes the learning rate."""
         return step
 
     @staticmethod
     def on_decay(decayed: Expr, step: Expr, param: Expr, state: Any, hyper: Any) -> Operand:
-        """Return the weight after decoupled decay. Rules without ``ops.decayed`` are refused."""
+        """Return the weight after decoupled weight decay. The rule must use ``ops.decayed``."""
         return decayed
 
     @staticmethod
     def on_value(value: Expr, state: Any, hyper: Any) -> Operand:
-        """Return the weight that is to be stored."""
+        """Return the weight to store."""
         return value
 
     @staticmethod
@@ -61,5 +61,5 @@ class Modifier(Hyperparameters):
 
 
 def snake_name(cls: type) -> str:
-    """The name of a modifier's class in YAML and in the keys of its state, as ``clip_norm``."""
+    """Return a modifier's name in YAML and in its state keys, such as ``clip_norm``."""
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", cls.__name__).lower()

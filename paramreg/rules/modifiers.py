@@ -1,6 +1,6 @@
-"""Changes to the gradient, the step or the result of any rule, fused into its kernels.
+"""Changes to the gradient, the step or the new weight of any rule, fused into its kernels.
 
-A row is one of the rule's ``matrix_view``: by default, all that shares the first index.
+Rows are those of the rule's ``matrix_view``. By default, row ``i`` is ``param[i]``, flattened.
 """
 
 from typing import Any, ClassVar
@@ -38,7 +38,7 @@ class ClipNorm(Modifier):
 
     @staticmethod
     def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
-        return grad * _shrinkage(ops.norm(grad), hyper.norm)
+        return grad * _clip_factor(ops.norm(grad), hyper.norm)
 
 
 @attrs.frozen(repr=False)
@@ -69,9 +69,9 @@ class L2(_Penalty):
 
 @attrs.frozen(repr=False)
 class GroupL1(_Penalty):
-    """Add the gradient of ``weight * sqrt(columns) * sum(norm(row))``, which empties whole rows.
+    """Add the gradient of ``weight * sqrt(columns) * sum(norm(row))``, which zeroes whole rows.
 
-    This is Caffe2's ``GroupL1Norm`` with each row as a group. A row of zeros gets nothing.
+    This is Caffe2's ``GroupL1Norm`` with each row as a group. An all-zero row is unchanged.
     """
 
     @staticmethod
@@ -82,13 +82,13 @@ class GroupL1(_Penalty):
 
 @attrs.frozen(repr=False)
 class Cautious(Modifier):
-    """Step only where the gradient agrees (Liang et al., 2024), as timm's ``caution=True`` does.
+    """Update only elements whose step and gradient have the same sign (Liang et al., 2024).
 
-    The step is divided by the share of elements that agree, or by 0.001 if that is more.
-    Decoupled weight decay still reaches every element.
+    As with timm's ``caution=True``, the step is divided by the fraction of such elements, or by
+    0.001 if that is larger. Decoupled weight decay still applies to every element.
     """
 
-    on_touched_rows: ClassVar[bool] = False  # the share is of the whole tensor
+    on_touched_rows: ClassVar[bool] = False  # the fraction is taken over the whole tensor
 
     @staticmethod
     def on_step(step: Expr, grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
@@ -107,7 +107,7 @@ class CautiousDecay(Modifier):
 
 @attrs.frozen(repr=False)
 class Bounds(Modifier):
-    """Clamp each new weight, as Caffe2's ``BoundedGradientProjection`` does. None is no bound."""
+    """Clamp each new weight, like Caffe2's ``BoundedGradientProjection``. A bound may be None."""
 
     low: Real | None = real(None, ANY)
     high: Real | None = real(None, ANY)
@@ -133,12 +133,12 @@ class MaxNorm(Modifier):
 
     @staticmethod
     def on_value(value: Expr, state: Any, hyper: Any) -> Expr:
-        return value * _shrinkage(_row_norm(value), hyper.norm)
+        return value * _clip_factor(_row_norm(value), hyper.norm)
 
 
 @attrs.frozen(repr=False)
 class ConstantNorm(Modifier):
-    """Scale each new row to an L2 norm of ``norm``, as Caffe2 does. A row of zeros stays."""
+    """Scale each new row to an L2 norm of ``norm``, as Caffe2 does. An all-zero row stays zero."""
 
     norm: Real = real(1.0, POSITIVE)
 
@@ -149,7 +149,7 @@ class ConstantNorm(Modifier):
 
 @attrs.frozen(repr=False)
 class Average(Modifier):
-    """Keep a running average of the weights, for ``optimizer.averaged()``.
+    """Keep an exponential moving average of the weights, for ``optimizer.averaged()``.
 
         average <- decay * average + (1 - decay) * param     (after each step)
 
@@ -180,9 +180,9 @@ def _row_norm(x: Expr) -> Expr:
     return ops.sqrt(ops.row_sum(x * x))
 
 
-def _shrinkage(length: Expr, limit: Expr) -> Expr:
-    """The factor that brings ``length`` down to ``limit``."""
-    return ops.where(length > limit, limit / length, 1)
+def _clip_factor(norm: Expr, limit: Expr) -> Expr:
+    """Return the factor that reduces ``norm`` to ``limit``, or 1 if it is within the limit."""
+    return ops.where(norm > limit, limit / norm, 1)
 
 
 MODIFIERS: dict[str, type[Modifier]] = {

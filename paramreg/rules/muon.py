@@ -1,4 +1,4 @@
-"""Muon: momentum, orthogonalised."""
+"""Muon, which orthogonalises the momentum of each weight matrix."""
 
 import functools
 import math
@@ -17,37 +17,38 @@ from paramreg.rules.fields import FRACTION, Range, added, real
 from paramreg.rules.state import State
 from paramreg.schedules import Real, is_whole
 
-_RATE_ADJUSTMENTS = {
+_LR_ADJUSTMENTS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
 }
 _NS_STEPS = 5
 _NEURON_RATE = 0.05  # NorMuon's beta2 is 0.95
-# transformers' layers that store one projection as (width, heads, size of a head).
-_HEADS_APART = frozenset({"XLNetRelativeAttention", "FunnelRelMultiheadAttention"})
+# transformers' layers that store one projection with the shape (width, heads, head_dim).
+_PER_HEAD_LAYERS = frozenset({"XLNetRelativeAttention", "FunnelRelMultiheadAttention"})
 
 _Triple = tuple[Real, Real, Real]
 
 
 @attrs.frozen(kw_only=True, repr=False)
 class Muon(Rule):
-    """Step along the nearest orthogonal matrix to the momentum (Jordan et al., 2024), as torch.
+    """Step along the nearest orthogonal matrix to the momentum (Jordan et al., 2024), like torch.
 
         buffer <- momentum * buffer + (1 - momentum) * grad
         u      <- newton_schulz((1 - momentum) * grad + momentum * buffer if nesterov else buffer)
         param  <- param * (1 - lr * weight_decay) - lr * adjust(outputs, inputs) * u
 
     State: ``momentum_buffer`` and, with ``normalize``, ``neuron_square``. The iteration runs in
-    bfloat16 where the device multiplies that natively, and in float32 elsewhere.
+    bfloat16 on devices with native bfloat16 matrix multiplication, and in float32 elsewhere.
 
     Args:
         ns_coefficients: One triple for all steps of the iteration, or a list with one for each.
-        layout: Where the matrices are. ``"flatten"``: one, the first dimension by the rest.
-            ``"stack"``: the last two dimensions, outputs by inputs. ``"transposed"``: the same,
-            inputs by outputs. ``"auto"`` decides by the parameter's record.
-        split: Cut the outputs into this many equal parts, or into parts of these sizes, and treat
-            each as a matrix of its own.
-        normalize: Divide each output's step by its running RMS, keeping each matrix's norm. This is
+        layout: How to view the parameter as matrices. ``"flatten"`` is one matrix, of the first
+            dimension by all others. With ``"stack"``, the last two dimensions are outputs by
+            inputs, and with ``"transposed"`` inputs by outputs. ``"auto"`` chooses from the
+            parameter's tags and module.
+        split: Split the outputs into this many equal parts, or into parts of these sizes, and treat
+            each part as a separate matrix.
+        normalize: Divide each output's step by ref running RMS, keeping each matrix's norm. This is
             NorMuon (Li et al., 2025).
     """
 
@@ -68,8 +69,8 @@ class Muon(Rule):
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
-        if self.adjust_lr_fn not in (None, *_RATE_ADJUSTMENTS):
-            hint = suggest(self.adjust_lr_fn, _RATE_ADJUSTMENTS)
+        if self.adjust_lr_fn not in (None, *_LR_ADJUSTMENTS):
+            hint = suggest(self.adjust_lr_fn, _LR_ADJUSTMENTS)
             raise ConfigError(f"Muon: unknown adjust_lr_fn {self.adjust_lr_fn!r}. {hint}")
         counts = self.split if isinstance(self.split, tuple) and self.split else [self.split]
         if self.split is not None and not all(is_whole(count, 1) for count in counts):
@@ -90,8 +91,8 @@ class Muon(Rule):
         modules = info.keys.get(info.name, ())
         if "transposed" in info.tags or ("Conv1D" in modules and info.param.ndim == 2):
             return self.replace(layout="transposed")
-        is_one_map = "kernel" in info.tags or not _HEADS_APART.isdisjoint(modules)
-        return self.replace(layout="stack") if info.param.ndim == 3 and not is_one_map else self
+        is_one_matrix = "kernel" in info.tags or not _PER_HEAD_LAYERS.isdisjoint(modules)
+        return self.replace(layout="stack") if info.param.ndim == 3 and not is_one_matrix else self
 
     def matrix_view(self, shape: Sequence[int]) -> tuple[int, int, int]:
         if self.layout in ("auto", "flatten") or len(shape) < 2:
@@ -131,20 +132,21 @@ class Muon(Rule):
 def _normalised(direction: Expr, state: Any, hyper: Any) -> Expr:
     over_inputs = ops.column_mean if hyper.layout == "transposed" else ops.row_mean
     state.neuron_square = ops.lerp(state.neuron_square, over_inputs(direction**2), _NEURON_RATE)
-    even = direction / (ops.sqrt(state.neuron_square) + hyper.eps)
+    normalised = direction / (ops.sqrt(state.neuron_square) + hyper.eps)
     if hyper.layout in ("auto", "flatten") and hyper.split is None:  # one matrix, so one norm
-        return even * (ops.norm(direction) / (ops.norm(even) + hyper.eps))
-    return ops.on_matrices(_with_norms_of, even, direction)
+        return normalised * (ops.norm(direction) / (ops.norm(normalised) + hyper.eps))
+    return ops.on_matrices(_with_norms_of, normalised, direction)
 
 
-def _with_norms_of(hyper: Muon, state: Any, stack: Tensor, model: Tensor) -> Tensor:
+def _with_norms_of(hyper: Muon, state: Any, stack: Tensor, reference: Tensor) -> Tensor:
+    """Rescale each matrix in ``stack`` to the norm of ref counterpart in ``reference``."""
     norm = functools.partial(torch.linalg.vector_norm, dim=(1, 2), keepdim=True)
-    pairs = zip(_parts(hyper, stack), _parts(hyper, model), strict=True)
-    return _joined(hyper, [part * (norm(its) / (norm(part) + hyper.eps)) for part, its in pairs])
+    pairs = zip(_parts(hyper, stack), _parts(hyper, reference), strict=True)
+    return _joined(hyper, [part * (norm(ref) / (norm(part) + hyper.eps)) for part, ref in pairs])
 
 
 def _orthogonalised(hyper: Any, state: Any, stack: Tensor) -> Tensor:
-    adjust, triples = _RATE_ADJUSTMENTS[hyper.adjust_lr_fn or "original"], _triples(hyper)
+    adjust, triples = _LR_ADJUSTMENTS[hyper.adjust_lr_fn or "original"], _triples(hyper)
     parts = [
         _newton_schulz(part, triples, hyper.eps).to(stack.dtype) * adjust(*part.shape[1:])
         for part in _parts(hyper, stack)
@@ -157,7 +159,7 @@ def _part_sizes(split: int | tuple[int, ...] | None, outputs: int) -> tuple[int,
 
 
 def _parts(rule: Muon, stack: Tensor) -> Sequence[Tensor]:
-    """The stacks that are treated apart, each as (matrices, outputs, inputs)."""
+    """Split a stack as ``rule.split`` says. Each part has the shape (matrices, outputs, inputs)."""
     stack = stack.mT if rule.layout == "transposed" else stack
     return stack.split(list(_part_sizes(rule.split, stack.shape[1])), dim=1)
 
@@ -169,7 +171,7 @@ def _joined(rule: Muon, parts: list[Tensor]) -> Tensor:
 
 
 def _triples(rule: Any) -> Sequence[Sequence[float]]:
-    """The coefficients of each step of the iteration."""
+    """Return the coefficients for each step of the Newton-Schulz iteration."""
     given = rule.ns_coefficients
     return given if isinstance(given[0], tuple) else [given] * rule.ns_steps
 
@@ -178,7 +180,7 @@ def _newton_schulz(stack: Tensor, triples: Sequence[Sequence[float]], eps: float
     """Push the singular values of each matrix in the stack towards 1."""
     tall = stack.shape[1] > stack.shape[2]
     x = stack.to(iteration_dtype(stack.device))
-    x = x.mT if tall else x  # the smaller Gram matrix
+    x = x.mT if tall else x  # makes the Gram matrix the smaller of the two
     with torch.autocast(stack.device.type, enabled=False):
         x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=eps)
         for a, b, c in triples:
@@ -189,7 +191,7 @@ def _newton_schulz(stack: Tensor, triples: Sequence[Sequence[float]], eps: float
 
 @functools.cache
 def iteration_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where there are instructions for it: emulated, it is far slower than float32."""
+    """Return bfloat16 if the device supports it natively. Emulating it is slower than float32."""
     if device.type == "cpu":
         native = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
     else:

@@ -39,7 +39,7 @@ __all__ = [
     "where",
 ]
 
-_calls = itertools.count()
+_rule_sum_counter = itertools.count()
 
 
 def __getattr__(name: str) -> NoReturn:
@@ -67,7 +67,7 @@ def log(x: Operand) -> Expr:
 
 
 def where(condition: Operand, a: Operand, b: Operand) -> Expr:
-    """``a`` where the condition holds, else ``b``."""
+    """``a`` where the condition is true, and ``b`` elsewhere."""
     return Expr("where", as_condition(condition), as_number(a), as_number(b))
 
 
@@ -87,13 +87,13 @@ def minimum(a: Operand, b: Operand) -> Expr:
 
 
 def clamp(x: Operand, low: Operand, high: Operand) -> Expr:
-    """``x`` raised to ``low``, then lowered to ``high``. NaN stays NaN."""
+    """``x`` limited to the range from ``low`` to ``high``, like ``torch.clamp``. NaN stays NaN."""
     raised = where(x < low, low, x)
     return where(raised > high, high, raised)
 
 
 def lerp(start: Operand, end: Operand, weight: Operand) -> Expr:
-    """Move ``start`` towards ``end`` by the share ``weight``: one step of a running mean."""
+    """``start + weight * (end - start)``, which is one step of an exponential moving average."""
     return start + weight * (as_number(end) - start)
 
 
@@ -118,7 +118,7 @@ def softplus(x: Operand) -> Expr:
 
 
 def decayed(param: Operand, kept: Operand) -> Expr:
-    """``param * kept``, marked as decoupled weight decay, which modifiers tell from the step."""
+    """``param * kept``, marked as decoupled weight decay so that modifiers can find it."""
     return Expr("mul", as_number(param), as_number(kept), label="decayed")
 
 
@@ -143,8 +143,8 @@ def norm(x: Operand) -> Expr:
 
 
 def rule_sum(x: Operand) -> Expr:
-    """The sum of ``x`` over all parameters that this class of rule updates in the step."""
-    return Expr("rule_sum", as_number(x), label=next(_calls), per=Per.RULE)
+    """The sum of ``x`` over all parameters that rules of this class update in this step."""
+    return Expr("rule_sum", as_number(x), label=next(_rule_sum_counter), per=Per.RULE)
 
 
 def row_mean(x: Operand) -> Expr:
@@ -163,12 +163,12 @@ def column_mean(x: Operand) -> Expr:
 
 
 def on_matrices(function: Callable[..., Tensor], *operands: Operand) -> Expr:
-    """The element of ``function(hyper, state, *stacks)``, which is torch code on full tensors.
+    """Run ordinary torch code, ``function(hyper, state, *stacks)``, on the full tensors.
 
-    Each operand arrives in the shape of ``Rule.matrix_view``, and the result has that shape too.
-    ``hyper`` is the rule with plain numbers. ``state`` has the parameter's ``step``, from 1, its
-    ``shape``, and each ``State`` with a ``shape`` of its own, to be assigned to or changed in
-    place. If the rule has no such state, stacks of several parameters may arrive joined.
+    Each operand arrives in the shape of ``Rule.matrix_view``, and the result must have that shape
+    too. ``hyper`` is the rule with plain numbers. ``state`` has the parameter's ``step`` (from 1),
+    its ``shape``, and each ``State`` declared with a ``shape``, which the function may assign to or
+    change in place. If the rule has no such state, several parameters may arrive in one stack.
     """
     if not (callable(function) and operands):
         raise TypeError("ops.on_matrices takes a function, then at least one operand.")

@@ -1,4 +1,4 @@
-"""Prodigy: Adam that finds its own rate."""
+"""Prodigy, a variant of Adam that estimates its own learning rate."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import attrs
 
 from paramreg.rules import ops
 from paramreg.rules.base import Rule
-from paramreg.rules.descent import penalised
+from paramreg.rules.descent import add_l2_penalty
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import BELOW_ONE, POSITIVE, Range, real
 from paramreg.rules.state import State
@@ -16,7 +16,7 @@ from paramreg.schedules import Real
 
 @attrs.frozen(kw_only=True, repr=False)
 class Prodigy(Rule):
-    """Estimate the distance ``d`` to a solution (Mishchenko and Defazio, 2024), as prodigyopt.
+    """Estimate the distance ``d`` to a solution (Mishchenko and Defazio, 2024), like prodigyopt.
 
         m     <- beta1 * m + (1 - beta1) * d * grad
         v     <- beta2 * v + (1 - beta2) * (d * grad)**2
@@ -28,7 +28,7 @@ class Prodigy(Rule):
     The sums are over all parameters that Prodigy updates, which share ``d``. Leave ``lr`` at 1, or
     let it decay from there. ``beta3`` is ``sqrt(beta2)`` unless given.
     State: ``exp_avg``, ``exp_avg_sq``, ``s``, ``p0``, and the shared numbers ``d``, ``d_max`` and
-    ``d_numerator``. At ``lr`` 0 a parameter and its state stay as they are.
+    ``d_numerator``. When ``lr`` is 0, neither the weights nor the state change.
     """
 
     lr: Real = real(1.0)
@@ -53,17 +53,17 @@ class Prodigy(Rule):
         beta1, beta2 = self.betas
         beta3 = math.sqrt(beta2) if self.beta3 is None else self.beta3
         correction = math.sqrt(1 - beta2**step) / (1 - beta1**step)
-        moving = self.lr > 0
+        is_training = self.lr > 0
         return {
             "rate": self.lr * (correction if self.use_bias_correction else 1),
-            "mean_rate": (1 - beta1) * moving,
-            "square_rate": (1 - beta2) * moving,
+            "mean_rate": (1 - beta1) * is_training,
+            "square_rate": (1 - beta2) * is_training,
             "memory": beta3,
         }
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = grad if hyper.decouple else penalised(grad, param, hyper)
+        grad = grad if hyper.decouple else add_l2_penalty(grad, param, hyper)
         d, rate = state.d, state.d * hyper.rate
         _estimate_distance(param, grad, rate, state, hyper)
 
@@ -78,17 +78,17 @@ class Prodigy(Rule):
 
 
 def _estimate_distance(param: Expr, grad: Expr, rate: Expr, state: Any, hyper: Any) -> None:
-    growth, moving = state.d / hyper.d0, hyper.lr > 0
+    growth, is_training = state.d / hyper.d0, hyper.lr > 0
     s = hyper.memory * state.s + growth * (state.d if hyper.safeguard_warmup else rate) * grad
-    state.s = ops.where(moving, s, state.s)
+    state.s = ops.where(is_training, s, state.s)
     progress = ops.rule_sum(growth * rate * grad * (state.p0 - param))
-    size = ops.rule_sum(ops.where(moving, ops.abs(s), 0))
+    denominator = ops.rule_sum(ops.where(is_training, ops.abs(s), 0))
 
-    informed = size > 0
+    has_estimate = denominator > 0
     numerator = hyper.memory * state.d_numerator + progress
-    state.d_numerator = ops.where(informed, numerator, state.d_numerator)
-    estimate = ops.where(informed, hyper.d_coef * numerator / size, 0)
+    state.d_numerator = ops.where(has_estimate, numerator, state.d_numerator)
+    estimate = ops.where(has_estimate, hyper.d_coef * numerator / denominator, 0)
     state.d_max = ops.maximum(state.d_max, estimate)
     # The first growth, away from d0, is not limited.
     d = ops.where(state.d == hyper.d0, ops.maximum(state.d, estimate), state.d)
-    state.d = ops.where(informed, ops.minimum(state.d_max, d * hyper.growth_rate), state.d)
+    state.d = ops.where(has_estimate, ops.minimum(state.d_max, d * hyper.growth_rate), state.d)

@@ -1,11 +1,11 @@
-"""Rules that keep a running mean of squared gradients: RMSprop and Adadelta."""
+"""Rules that keep a moving average of squared gradients: RMSprop and Adadelta."""
 
 from typing import Any
 
 import attrs
 
 from paramreg.rules import ops
-from paramreg.rules.descent import Descent, penalised, signed
+from paramreg.rules.descent import Descent, add_l2_penalty, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import FRACTION, real
 from paramreg.schedules import Real
@@ -20,7 +20,7 @@ class RMSprop(Descent):
         buffer <- momentum * buffer + grad / (sqrt(square) + eps)
         param  <- param - lr * buffer
 
-    ``centered`` takes the square of the gradient's running mean from ``square`` under the root.
+    ``centered`` subtracts the square of the gradient's moving average from ``square``.
     State: ``square_avg``; ``momentum_buffer`` and ``grad_avg`` where they are used.
     """
 
@@ -39,11 +39,11 @@ class RMSprop(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = penalised(signed(grad, hyper), param, hyper)
+        grad = add_l2_penalty(negate_if_maximize(grad, hyper), param, hyper)
         state.square_avg = square = hyper.alpha * state.square_avg + hyper.rate * grad * grad
         if hyper.centered:
             state.grad_avg = ops.lerp(state.grad_avg, grad, hyper.rate)
-            # Under a steady gradient, rounding can take the difference below zero.
+            # With a constant gradient, rounding can make the difference negative.
             square = ops.maximum(square - state.grad_avg**2, 0)
         direction = grad / (ops.sqrt(square) + hyper.eps)
         if hasattr(state, "momentum_buffer"):
@@ -53,7 +53,7 @@ class RMSprop(Descent):
 
 @attrs.frozen(kw_only=True, repr=False)
 class Adadelta(Descent):
-    """Scale steps by the size of past steps over that of past gradients (Zeiler, 2012), as torch.
+    """Scale steps by the RMS of past steps over that of gradients (Zeiler, 2012), as torch does.
 
         grad   <- grad + weight_decay * param
         square <- rho * square + (1 - rho) * grad**2
@@ -76,7 +76,7 @@ class Adadelta(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = penalised(signed(grad, hyper), param, hyper)
+        grad = add_l2_penalty(negate_if_maximize(grad, hyper), param, hyper)
         state.square_avg = hyper.rho * state.square_avg + hyper.rate * grad * grad
         delta = grad * ops.sqrt((state.acc_delta + hyper.eps) / (state.square_avg + hyper.eps))
         state.acc_delta = hyper.rho * state.acc_delta + hyper.rate * delta * delta

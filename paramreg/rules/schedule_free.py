@@ -1,4 +1,4 @@
-"""Schedule-free AdamW: averaging in place of a decaying rate."""
+"""Schedule-free AdamW, which averages the weights instead of decaying the learning rate."""
 
 from typing import Any
 
@@ -14,14 +14,14 @@ from paramreg.schedules import Real
 
 @attrs.frozen(kw_only=True, repr=False)
 class ScheduleFreeAdamW(Rule):
-    """Take gradients between the iterate and its average (Defazio et al., 2024), as schedulefree.
+    """AdamW that needs no learning-rate decay (Defazio et al., 2024), like schedulefree's.
 
         v <- beta2 * v + (1 - beta2) * grad**2
         z <- z - lr * (grad / (sqrt(v / (1 - beta2**t)) + eps) + weight_decay * y)
         x <- lerp(x, z, w / sum of all w so far), where w = t**r * (highest lr)**weight_lr_power
         y <- lerp(z, x, beta1)
 
-    The parameter is ``y``. Evaluate and export ``x``, within ``optimizer.averaged()``.
+    The parameter holds ``y``. To evaluate or export ``x``, use ``optimizer.averaged()``.
     State: ``z``, ``exp_avg_sq``, and the numbers ``peak_weight`` and ``weight_sum``.
     """
 
@@ -50,7 +50,7 @@ class ScheduleFreeAdamW(Rule):
             "step_weight": step**self.r,
             "square_rate": 1 - beta2,
             "root_correction": (1 - beta2**step) ** -0.5,
-            "y_to_x": 1 - 1 / beta1 if beta1 else 0.0,  # at 0, y is z, and nothing is left of x
+            "y_to_x": 1 - 1 / beta1 if beta1 else 0.0,  # with beta1 = 0, x cannot be recovered
         }
 
     @staticmethod
@@ -63,7 +63,7 @@ class ScheduleFreeAdamW(Rule):
         state.exp_avg_sq = ops.lerp(state.exp_avg_sq, grad**2, hyper.square_rate)
         root = ops.sqrt(state.exp_avg_sq) * hyper.root_correction
         step = hyper.rate * (grad / (root + hyper.eps) + hyper.weight_decay * param)
-        # The lines for x and y, with x written in terms of y and z so that it needs no storage.
+        # The formulas for x and y, with x expressed in terms of y and z so that it is not stored.
         moved = ops.lerp(param, state.z, share) - (1 - hyper.betas[0] * (1 - share)) * step
         state.z -= step
         return moved

@@ -1,4 +1,4 @@
-"""Stochastic gradient descent, plain and with LARS's rate for each tensor."""
+"""Stochastic gradient descent, and LARS, which adapts its learning rate for each tensor."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import attrs
 
 from paramreg.errors import ConfigError
 from paramreg.rules import ops
-from paramreg.rules.descent import Descent, penalised, signed
+from paramreg.rules.descent import Descent, add_l2_penalty, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import FRACTION, real
 from paramreg.schedules import Real
@@ -54,7 +54,7 @@ class SGD(_Momentum):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = penalised(signed(grad, hyper), param, hyper)
+        grad = add_l2_penalty(negate_if_maximize(grad, hyper), param, hyper)
         return param - hyper.lr * _with_momentum(grad, state, hyper)
 
 
@@ -77,14 +77,18 @@ class LARS(_Momentum):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = signed(grad, hyper)
-        size, length = ops.norm(param), ops.norm(grad)
-        ratio = hyper.trust_coeff * size / (length + hyper.weight_decay * size + hyper.eps)
-        ratio = ops.where((size > 0) & (length > 0), ratio, 1)
+        grad = negate_if_maximize(grad, hyper)
+        weight_norm, grad_norm = ops.norm(param), ops.norm(grad)
+        ratio = (
+            hyper.trust_coeff
+            * weight_norm
+            / (grad_norm + hyper.weight_decay * weight_norm + hyper.eps)
+        )
+        ratio = ops.where((weight_norm > 0) & (grad_norm > 0), ratio, 1)
         if hyper.trust_clip:
             ratio = ops.where(ratio < hyper.lr, ratio / hyper.lr, 1)
         if not hyper.always_adapt:
             ratio = ops.where(hyper.weight_decay > 0, ratio, 1)
         return param - hyper.lr * _with_momentum(
-            ratio * penalised(grad, param, hyper), state, hyper
+            ratio * add_l2_penalty(grad, param, hyper), state, hyper
         )

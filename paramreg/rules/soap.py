@@ -9,7 +9,7 @@ from torch import Tensor
 
 from paramreg.errors import ConfigError
 from paramreg.rules import ops
-from paramreg.rules.descent import Descent, signed
+from paramreg.rules.descent import Descent, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import BELOW_ONE, real
 from paramreg.rules.state import State
@@ -18,16 +18,16 @@ from paramreg.schedules import Real
 
 @attrs.frozen(kw_only=True, repr=False)
 class SOAP(Descent):
-    """Run Adam in a slowly turning basis (Vyas et al., 2024), as pytorch_optimizer does.
+    """Run Adam in a slowly changing basis (Vyas et al., 2024), as pytorch_optimizer does.
 
         m     <- beta1 * m + (1 - beta1) * grad
         v     <- beta2 * v + (1 - beta2) * rotate(grad)**2
         param <- (param - lr * rotate_back(rotate(m) / (sqrt(v) + eps))) * (1 - lr * weight_decay)
         gram  <- shampoo_beta * gram + (1 - shampoo_beta) * grad @ grad.T     (for each dimension)
 
-    The rate of the step is corrected for bias. ``rotate`` takes each dimension into the eigenbasis
-    of its ``gram``, which is refined every ``precondition_frequency`` steps. A parameter's first
-    step only finds the bases. Dimensions above ``max_precondition_dim`` are not rotated.
+    The learning rate includes Adam's bias correction. ``rotate`` transforms each dimension into the
+    eigenbasis of its ``gram``, which is refined every ``precondition_frequency`` steps. The first
+    step only computes the bases. Dimensions larger than ``max_precondition_dim`` are not rotated.
     State: ``exp_avg``, ``exp_avg_sq``, and ``gram_<i>`` and ``basis_<i>`` for each dimension.
     """
 
@@ -43,7 +43,7 @@ class SOAP(Descent):
     normalize_gradient: bool = False
     eps: Real = real(1e-8)
 
-    on_touched_rows: ClassVar[bool] = False  # the same for tables that are too large to rotate
+    on_touched_rows: ClassVar[bool] = False  # also for tables that are too large to rotate
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -74,9 +74,9 @@ class SOAP(Descent):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        grad = signed(grad, hyper)
+        grad = negate_if_maximize(grad, hyper)
         state.exp_avg = ops.lerp(state.exp_avg, grad, hyper.mean_rate)
-        if hasattr(state, "exp_avg_sq"):  # by element, since nothing is rotated
+        if hasattr(state, "exp_avg_sq"):  # no dimension is rotated, so this is element-wise
             state.exp_avg_sq = ops.lerp(state.exp_avg_sq, grad**2, hyper.square_rate)
             direction = state.exp_avg / (ops.sqrt(state.exp_avg_sq) + hyper.eps)
         else:
@@ -89,7 +89,7 @@ class SOAP(Descent):
 
 
 def _dimensions(rule: SOAP, shape: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The shape in which a tensor is rotated, and the dimensions that are."""
+    """Return the shape in which a tensor is rotated, and which of its dimensions are rotated."""
     sizes, limit = list[int](), rule.max_precondition_dim
     for size in shape:
         if rule.merge_dims and sizes and sizes[-1] * size <= limit:
@@ -124,7 +124,10 @@ def _rotated_adam(hyper: Any, state: Any, stack: Tensor, mean: Tensor) -> Tensor
 
 
 def _rotated(x: Tensor, bases: dict[int, Tensor]) -> Tensor:
-    """Each product moves its dimension to the end, so that after all they are in order again."""
+    """Multiply each dimension of ``x`` by its basis.
+
+    Each product moves its dimension to the end, so the original order is restored after the last.
+    """
     for dim in range(x.ndim):
         x = torch.tensordot(x, bases[dim], ([0], [0])) if dim in bases else x.movedim(0, -1)
     return x
@@ -138,7 +141,7 @@ def _add_to_grams(hyper: Any, grams: dict[int, Tensor], grad: Tensor) -> None:
 
 
 def _refine(basis: Tensor, gram: Tensor) -> Tensor:
-    """One step of power iteration, in place. Return the old places of the new, sorted columns."""
+    """Run one step of power iteration in place, and return the permutation of the columns."""
     product = gram @ basis
     order = (basis * product).sum(0).argsort(descending=True)
     basis.copy_(torch.linalg.qr(product[:, order]).Q)

@@ -1,4 +1,4 @@
-"""The description of a tensor of state, as a rule or a modifier gives it."""
+"""How a rule or a modifier declares its state tensors."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -18,14 +18,14 @@ def _as_shape(shape: Sequence[int] | None) -> tuple[int, ...] | None:
 
 @attrs.frozen
 class State:
-    """One tensor of a rule's state.
+    """Declares one tensor of a rule's state.
 
     Args:
-        first: Its first value: a number, or ``"param"`` for the weights at their first update.
-        per: What has a number of its own: each ``"element"``, ``"row"`` or ``"column"`` of the
-            rule's ``matrix_view``, the ``"tensor"``, or the ``"rule"``, whose parameters share one.
+        first: The initial value: a number, or ``"param"`` for the weights at their first update.
+        per: Keep one number for each ``"element"``, ``"row"`` or ``"column"`` of the rule's
+            ``matrix_view``, one for the ``"tensor"``, or one for all parameters of the ``"rule"``.
         exact: Keep it in full precision, whatever ``state_bits`` says.
-        shape: In place of ``per``, any shape, for state that only ``ops.on_matrices`` uses.
+        shape: Any shape, instead of ``per``, for state that only ``ops.on_matrices`` uses.
     """
 
     first: float | Literal["param"] = 0.0
@@ -42,15 +42,17 @@ class State:
             raise ConfigError("State takes per or shape, not both.")
         if self.first == "param":
             if self.per != "element" or self.shape is not None:
-                raise ConfigError("Only state with a number for each element can start as 'param'.")
+                raise ConfigError("State('param') needs per='element' and no shape.")
         elif not (is_number(self.first) or isinstance(self.first, bool)):
-            raise ConfigError(f"State starts as a number or as 'param', got {self.first!r}.")
+            raise ConfigError(
+                f"A State's initial value must be a number or 'param', got {self.first!r}."
+            )
 
 
-def described(
+def declared_state(
     initial_state: Callable[..., Mapping[str, Any]], shape: Sequence[int]
 ) -> dict[str, State]:
-    """Call an ``initial_state`` method, with the shape if it takes one, for its ``State``s."""
+    """Call an ``initial_state`` method, with the shape if it takes one, and return ``State``s."""
     code = inspect.unwrap(getattr(initial_state, "__func__", initial_state)).__code__
     takes_shape = "shape" in code.co_varnames[: code.co_argcount]
     declared = initial_state(tuple(shape)) if takes_shape else initial_state()

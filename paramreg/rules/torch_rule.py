@@ -1,4 +1,4 @@
-"""Any per-parameter ``torch.optim`` class as a rule."""
+"""Wraps any ``torch.optim`` class that treats parameters independently as a rule."""
 
 import contextlib
 import copy
@@ -20,7 +20,7 @@ from paramreg.rules.hyperparameters import as_tuples, tidy_repr
 from paramreg.schedules import is_number
 
 _COMMON = tuple(attrs.fields_dict(Rule))
-_OWN_LR = "own_lr"  # among the options: the class is given lr=None
+_OWN_LR = "own_lr"  # this key in `options` means that the class is passed lr=None
 _SMALL_EXAMPLES: dict[tuple[Any, ...], dict[str, Any]] = {}
 
 
@@ -28,14 +28,15 @@ _SMALL_EXAMPLES: dict[tuple[Any, ...], dict[str, Any]] = {}
 class TorchRule(Rule):
     """Train with ``optimizer_class(params, **kwargs)``, one parameter at a time and unfused.
 
-    Schedules, masters, clipping and capacity work as with any rule. The class must need no closure.
-    With ``lr=None`` the class finds its own rate. The rule's ``lr`` is then a factor on the step.
+    Schedules, masters, clipping and capacity masks work as with any rule. The class must not need a
+    closure. With ``lr=None`` the class chooses its own learning rate, and the rule's ``lr`` is then
+    a factor on the step.
     """
 
     optimizer_class: type
     options: tuple[tuple[str, Any], ...]
 
-    foreign_prefix: ClassVar[str] = "torch_"  # keeps the class's own "step" apart from ours
+    foreign_prefix: ClassVar[str] = "torch_"  # so that its "step" key does not clash with ours
 
     def __init__(self, optimizer_class: type, **kwargs: Any) -> None:
         defaults = _defaults_of(optimizer_class)
@@ -48,13 +49,13 @@ class TorchRule(Rule):
         options = {key: value for key, value in defaults.items() if key != "lr"} | kwargs
         options = {key: as_tuples(value) for key, value in options.items()}
         for key, value in options.items():
-            if _is_real(defaults.get(key)):
+            if _is_float_option(defaults.get(key)):
                 where = optimizer_class.__name__
                 options[key] = checked_real(where, key, value, defaults[key], ANY)
         self.__attrs_init__(
             optimizer_class=optimizer_class, options=tuple(sorted(options.items())), **common
         )
-        if self.at(0) is self:  # else the copy that `at` made has been through here
+        if self.at(0) is self:  # with schedules, the copy made by `at` has just been validated
             try:
                 self._optimizer_for(torch.zeros(1, 1))
             except (TypeError, ValueError) as error:
@@ -77,7 +78,9 @@ class TorchRule(Rule):
 
     def reals(self) -> dict[str, Any]:
         defaults = _defaults_of(self.optimizer_class)
-        return super().reals() | {k: v for k, v in self.options if _is_real(defaults.get(k))}
+        return super().reals() | {
+            k: v for k, v in self.options if _is_float_option(defaults.get(k))
+        }
 
     def state_family(self) -> type:
         return self.optimizer_class
@@ -86,8 +89,8 @@ class TorchRule(Rule):
         return self.from_torch_state(self.at(0)._example(like))
 
     def _example(self, like: Tensor) -> dict[str, Any]:
-        """The class's state after a step on a gradient of zeros."""
-        with contextlib.suppress(RuntimeError, ValueError):  # the real step reports it
+        """Return the wrapped optimizer's state after one step with a zero gradient."""
+        with contextlib.suppress(RuntimeError, ValueError):  # the actual step will raise it
             return self._step(torch.zeros_like(like), torch.zeros_like(like), {})
         return {}
 
@@ -96,33 +99,33 @@ class TorchRule(Rule):
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
-        return ops.on_matrices(TorchRule._stepped, param, grad)
+        return ops.on_matrices(TorchRule._matrix_stage, param, grad)
 
-    def _stepped(self, state: Any, param: Tensor, grad: Tensor) -> Tensor:
+    def _matrix_stage(self, state: Any, param: Tensor, grad: Tensor) -> Tensor:
         prefix, stored = self.foreign_prefix, vars(state)
         own = {k.removeprefix(prefix): v for k, v in stored.items() if k.startswith(prefix)}
         value = param.reshape(state.shape)
-        # Before the first step there is only the example.
-        own = self._completed(own, value) if state.step > 1 else {}
+        # Any state that exists before the first step is the placeholder from `example_state`.
+        own = self._adapt_state(own, value) if state.step > 1 else {}
         before = value.clone() if _OWN_LR in dict(self.options) and self.lr != 1 else None
         stored.update(self.from_torch_state(self._step(value, grad.reshape(state.shape), own)))
         if before is not None:
             value = before + (value - before) * cast(float, self.lr)
         return value.reshape(param.shape)
 
-    def _completed(self, own: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        """The class's state as it would be had the options and the dtype always been these."""
+    def _adapt_state(self, own: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        """Adapt the wrapped optimizer's state after its options or the dtype have changed."""
         switches = tuple(k for k, v in self.options if not isinstance(v, Tensor) and v)
         key = self.optimizer_class, switches, param.dtype, param.ndim
         if key not in _SMALL_EXAMPLES:
             _SMALL_EXAMPLES[key] = self._example(param.new_zeros((2,) * param.ndim))
         example = _SMALL_EXAMPLES[key]
-        # Other state follows its parameter's dtype by itself, but this looks like a step count.
+        # State is normally cast along with its parameter, but 0-d state is taken for a step count.
         for name in own.keys() & example.keys() if not param.ndim else ():
             if isinstance(own[name], Tensor) and isinstance(example[name], Tensor):
                 own[name] = own[name].to(example[name].dtype)
         if own and example.keys() - own.keys():
-            try:  # some classes make what they lack, and others expect it
+            try:  # some optimizers create missing state, and others raise KeyError
                 self._step(param.clone(), torch.zeros_like(param), copy.deepcopy(own))
             except KeyError:
                 return self._example(param) | own
@@ -134,7 +137,7 @@ class TorchRule(Rule):
         return self.optimizer_class([param], lr=lr, **options)
 
     def _step(self, param: Tensor, grad: Tensor, own: dict[str, Any]) -> dict[str, Any]:
-        """Update ``param`` from the class's ``own`` state, and return its new state."""
+        """Update ``param`` in place from the wrapped optimizer's state, and return that state."""
         needs_sparse = issubclass(self.optimizer_class, torch.optim.SparseAdam)
         param.grad = grad.to_sparse(1) if needs_sparse else grad
         optimizer = self._optimizer_for(param)
@@ -143,7 +146,7 @@ class TorchRule(Rule):
         return optimizer.state[param]
 
 
-def _is_real(default: Any) -> bool:
+def _is_float_option(default: Any) -> bool:
     parts = default if isinstance(default, tuple) else (default,)
     return all(map(is_number, parts)) and (default == 0 or any(type(p) is float for p in parts))
 
@@ -160,7 +163,7 @@ def _defaults_of(optimizer_class: type) -> dict[str, Any]:
     if closure is not None and closure.default is closure.empty:
         raise ConfigError(
             f"{optimizer_class.__name__} needs a closure, so it cannot train one parameter at a "
-            "time. Use it as an optimizer of its own."
+            "time. Use it directly, without RegistryOptimizer."
         )
     parameters = inspect.signature(optimizer_class).parameters.values()
     return {p.name: p.default for p in parameters if p.default is not p.empty}

@@ -34,7 +34,7 @@ def test_names_and_defaults_are_torchs(name):
         (lambda: pr.Adam(betas=(0.9, 1)), r"betas\[1\] must be a number in \[0, 1\)"),
         (lambda: pr.Adam(betas=0.9), "takes 2 values"),
         (lambda: pr.Adam(capacity_ratio=Linear(0.5, 2, 9)), "got 2 from Linear"),
-        (lambda: pr.Adam(min_capacity=1.5), "whole number"),
+        (lambda: pr.Adam(min_capacity=1.5), "an integer"),
         (lambda: pr.Adam().replace(esp=1), "Did you mean 'eps'"),
         (lambda: pr.LAMB(lower_bound=2, upper_bound=1), "above upper_bound"),
         (lambda: pr.Muon(adjust_lr_fn="orignal"), "Did you mean 'original'"),
