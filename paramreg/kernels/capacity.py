@@ -23,7 +23,7 @@ def mask_key(seed: int, name: str) -> tuple[int, int]:
 
 
 def element_hash(index: Any, key0: Any, key1: Any) -> Any:
-    """Mix an index into 32 bits. It is an int, an int64 array or tensor, or a ``Word``.
+    """Mix an index into 32 bits. It is an int, an int64 array or tensor, or a ``Int32``.
 
     Every line can be undone, so no two of 2**32 consecutive indices share a hash and a threshold
     can select an exact count.
@@ -46,7 +46,7 @@ def mask(like: Tensor, key: Sequence[int], threshold: int, first_index: int = 0)
     return active.view(like.shape)
 
 
-def words(keys: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
+def mask_inputs(keys: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
     """What kernels need to mask tensors with these keys. They compare hashes as signed numbers."""
     return {
         "key0": keys[:, 0],

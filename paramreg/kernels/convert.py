@@ -67,8 +67,8 @@ def _master_kernels(dtype: torch.dtype, master: str) -> tuple[Storage, Kernel, K
     stores = storage.write_value(_VALUE.load(), formats.NEAREST)
     return (
         storage,
-        Kernel(storage.real, {_VALUE: storage.read_value()}),
-        Kernel(storage.real, stores),
+        Kernel(storage.compute_dtype, {_VALUE: storage.read_value()}),
+        Kernel(storage.compute_dtype, stores),
     )
 
 
@@ -76,8 +76,10 @@ def _master_kernels(dtype: torch.dtype, master: str) -> tuple[Storage, Kernel, K
 def _code_kernels() -> tuple[Storage, Kernel, Kernel]:
     field = StateField("", "", Per.ELEMENT, 8, (), 0.0)
     storage = Storage(torch.float32, None, (field,))
-    read = Kernel(storage.real, {_VALUE: storage.read_state(field)})
-    write = Kernel(storage.real, storage.write_state(field, _VALUE.load(), formats.NEAREST))
+    read = Kernel(storage.compute_dtype, {_VALUE: storage.read_state(field)})
+    write = Kernel(
+        storage.compute_dtype, storage.write_state(field, _VALUE.load(), formats.NEAREST)
+    )
     return storage, read, write
 
 
@@ -99,7 +101,7 @@ def _run(
 def as_buffers(storage: Storage, tensors: Mapping[str, Tensor | None]) -> dict[int, Tensor]:
     """The tensors by their places in ``storage``, each viewed in its buffer's dtype."""
     found = ((storage.buffers[k], t) for k, t in tensors.items() if t is not None)
-    return {b.place: t.view(b.dtype) if b.holds_words and b.dtype else t for b, t in found}
+    return {b.place: t.view(b.dtype) if b.holds_ints and b.dtype else t for b, t in found}
 
 
 def _slices(buffers: Mapping[int, Tensor]) -> Iterator[dict[int, Tensor]]:

@@ -11,24 +11,24 @@ import torch
 from torch import Tensor
 
 from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS, GRAD, Buffer, Kernel, Total
-from paramreg.kernels.launcher import Launcher, Operands, Rows, StepInputs
+from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs
 from paramreg.rules.expression import Expr, Per
 
 _BY_NAME = "add sub mul div neg abs sqrt exp log log1p tanh atan2 lt le eq ne where"
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{op: getattr(torch, op) for op in _BY_NAME.split()},
-    **{f"word_{op}": getattr(torch, op) for op in ("add", "sub", "mul")},
-    **dict.fromkeys(("and", "word_and"), operator.and_),
-    **dict.fromkeys(("or", "word_or"), operator.or_),
+    **{f"int_{op}": getattr(torch, op) for op in ("add", "sub", "mul")},
+    **dict.fromkeys(("and", "int_and"), operator.and_),
+    **dict.fromkeys(("or", "int_or"), operator.or_),
     "not": operator.invert,
-    "word_xor": operator.xor,
-    "word_shl": operator.lshift,
-    "word_shr": lambda x, by: (x >> by) & ((1 << (32 - int(by))) - 1) if int(by) else x,
-    "word_min": lambda a, b: torch.where(a < b, a, b),
-    "word_max": lambda a, b: torch.where(a > b, a, b),
+    "int_xor": operator.xor,
+    "int_shl": operator.lshift,
+    "int_shr": lambda x, by: (x >> by) & ((1 << (32 - int(by))) - 1) if int(by) else x,
+    "int_min": lambda a, b: torch.where(a < b, a, b),
+    "int_max": lambda a, b: torch.where(a > b, a, b),
     "bits": lambda x: x.view(torch.int32),
     "from_bits": lambda x: x.view(torch.float32),
-    "to_word": lambda x: x.to(torch.int32),
+    "to_int": lambda x: x.to(torch.int32),
 }
 
 
@@ -47,7 +47,7 @@ class EagerLauncher(Launcher):
 class EagerRowLauncher(EagerLauncher):
     """Sparse gradients: gather the touched rows, update them, and scatter them back."""
 
-    def take_gradients(self, grads: Sequence[Rows | None]) -> None:
+    def take_gradients(self, grads: Sequence[SparseGradient | None]) -> None:
         pairs = zip(self.operands, grads, strict=True)
         super().take_gradients([rows and summed_rows(each, rows) for each, rows in pairs])
 
@@ -55,7 +55,7 @@ class EagerRowLauncher(EagerLauncher):
         return _TouchedRows(kernel, self.operands[index], self.grads[index])
 
 
-def summed_rows(operands: Operands, rows: Rows) -> Rows:
+def summed_rows(operands: Operands, rows: SparseGradient) -> SparseGradient:
     """The same gradient with each row once."""
     operands.check_rows(rows)
     shape = (math.prod(operands.param.shape[:1]), rows.values.shape[1])
@@ -63,7 +63,7 @@ def summed_rows(operands: Operands, rows: Rows) -> Rows:
     sparse = torch.sparse_coo_tensor(
         *entries, shape, device=rows.values.device, check_invariants=False
     ).coalesce()
-    return Rows(sparse.indices()[0], sparse.values())
+    return SparseGradient(sparse.indices()[0], sparse.values())
 
 
 class Memory:
@@ -102,7 +102,7 @@ class Memory:
 class _TouchedRows(Memory):
     """Some rows of a parameter, as one matrix."""
 
-    def __init__(self, kernel: Kernel, operands: Operands, grad: Rows) -> None:
+    def __init__(self, kernel: Kernel, operands: Operands, grad: SparseGradient) -> None:
         super().__init__(kernel, operands, {})
         self.shape, self._grad = (1, *grad.values.shape), grad
 
@@ -159,7 +159,12 @@ class _Evaluation:
     """
 
     def __init__(self, kernel: Kernel, memory: Memory, inputs: StepInputs, index: int) -> None:
-        self._real, self._memory, self._inputs, self._index = kernel.real, memory, inputs, index
+        self._real, self._memory, self._inputs, self._index = (
+            kernel.compute_dtype,
+            memory,
+            inputs,
+            index,
+        )
         self._uses = Counter(argument for node in kernel.nodes for argument in node.args)
         self._uses.update(kernel.results)
         self._values: dict[Expr, Tensor] = {}
@@ -191,7 +196,7 @@ class _Evaluation:
             blocks = torch.cat([elements, repeats], -1).unflatten(-1, (-1, BLOCK))
             return blocks.amin(-1) if node.op == "block_min" else blocks.amax(-1)
         value = self._argument(first, node.per)
-        if node.op == "to_real":
+        if node.op == "to_float":
             return value.to(self._real)
         if node.op == "rounded":
             return value.to(node.label).to(self._real)
@@ -207,8 +212,8 @@ class _Evaluation:
                 value = self._memory.load(label)
             case "index":
                 value = self._memory.indices() + self._memory.operands.first_index
-            case "word":
-                value = torch.tensor(int(inputs.words[label][index]), device="cpu")
+            case "tensor_int":
+                value = torch.tensor(int(inputs.tensor_ints[label][index]), device="cpu")
             case "reduced":
                 value = inputs.totals[index, label.position]
                 value = value.sqrt() if label.op == "norm" else value.clone()
@@ -217,8 +222,8 @@ class _Evaluation:
                 value = float(inputs.scalars[inputs.scalar_rows[index], label])
             case "factor":
                 value = inputs.factor
-        is_word = node.op in ("index", "word", "word_constant")
-        is_word = is_word or (node.op == "load" and label.holds_words)
+        is_word = node.op in ("index", "tensor_int", "int_constant")
+        is_word = is_word or (node.op == "load" and label.holds_ints)
         dtype = torch.int32 if is_word else self._real
         if isinstance(value, Tensor):
             return value.to(dtype)

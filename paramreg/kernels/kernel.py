@@ -1,8 +1,8 @@
 """A kernel, as the compiler hands it to a backend: one trip over each tensor's memory.
 
-Its values are reals, in the dtype ``Kernel.real``; conditions; and words, which are signed 32-bit
+Its values are floats, conditions and signed 32-bit
 integers. A backend gives meaning to the arithmetic of ``rules.ops`` (``add sub mul div neg abs
-sqrt exp log log1p tanh atan2 lt le eq ne and or not where``), to that of ``kernels.words``, and to:
+sqrt exp log log1p tanh atan2 lt le eq ne and or not where``), to that of ``formats.int32``, and to:
 
     load            the value in the label's ``Buffer``: a sign-extended word if it holds integers
     constant        the label
@@ -41,7 +41,7 @@ class Buffer(NamedTuple):
     dtype: torch.dtype | None
 
     @property
-    def holds_words(self) -> bool:
+    def holds_ints(self) -> bool:
         return self.dtype is not None and not self.dtype.is_floating_point
 
     @property
@@ -71,7 +71,7 @@ class Kernel:
     """What to write and what to add up. Every load sees memory as it was before any store.
 
     Attributes:
-        real: The dtype of the arithmetic.
+        compute_dtype: The dtype of the arithmetic.
         stores: The new value of each buffer. A real is rounded to nearest, and a word truncated.
         totals: The values to reduce over the tensor.
         column_sums: The values to add up along each column, into zeroed float64 buffers.
@@ -79,7 +79,7 @@ class Kernel:
             for each tensor. It then sees its buffers of that level as ``Per.ELEMENT``.
     """
 
-    real: torch.dtype
+    compute_dtype: torch.dtype
     stores: Mapping[Buffer, Expr] = attrs.field(factory=dict)
     totals: Mapping[Total, Expr] = attrs.field(factory=dict)
     column_sums: Mapping[Buffer, Expr] = attrs.field(factory=dict)
@@ -119,9 +119,9 @@ class Kernel:
         return not levels.isdisjoint((Per.ROW, Per.COLUMN, Per.BLOCK))
 
     @functools.cached_property
-    def words(self) -> list[str]:
-        """The names of the ``StepInputs.words`` that it reads."""
-        return sorted({node.label for node in self.nodes if node.op == "word"})
+    def tensor_ints(self) -> list[str]:
+        """The names of the ``StepInputs.tensor_ints`` that it reads."""
+        return sorted({node.label for node in self.nodes if node.op == "tensor_int"})
 
 
 @functools.cache

@@ -40,7 +40,7 @@ class Operands:
     first_index: int
     full_size: int
 
-    def check_rows(self, rows: "Rows") -> None:
+    def check_rows(self, rows: "SparseGradient") -> None:
         """Raise if an index names no row of the parameter."""
         if rows.in_range:
             return
@@ -52,7 +52,7 @@ class Operands:
             )
 
 
-class Rows(NamedTuple):
+class SparseGradient(NamedTuple):
     """A sparse gradient: row ``indices[i]`` gets ``weights[i] * values[sources[i]]``.
 
     Indices may repeat. ``values`` is a contiguous matrix; it and ``weights`` have the compute
@@ -78,7 +78,7 @@ class StepInputs:
     Attributes:
         scalars: float64, a row for each distinct rule and step count.
         scalar_rows: int64, each tensor's row of ``scalars``.
-        words: int64 arrays by name, a value for each tensor, of which the low 32 bits count.
+        tensor_ints: int64 arrays by name, a value for each tensor, of which the low 32 bits count.
         totals: float64, on the device, a row for each tensor. Kernels write their totals here.
         factor: On all gradients. A 0-d tensor where the host must not wait for the device; NaN in
             it means that the step is skipped, and then kernels must store nothing.
@@ -89,7 +89,7 @@ class StepInputs:
 
     scalars: np.ndarray
     scalar_rows: np.ndarray
-    words: dict[str, np.ndarray]
+    tensor_ints: dict[str, np.ndarray]
     totals: Tensor
     factor: float | Tensor = 1.0
     temporaries: dict[int, Sequence[Tensor | None]] = attrs.field(factory=dict)
@@ -99,7 +99,7 @@ class StepInputs:
 class Launcher(ABC):
     """Runs the kernels of ``stages`` on many tensors of one device, with gradients of one dtype.
 
-    A backend has two kinds. One takes dense gradients. The other takes ``Rows``, visits only
+    A backend has two kinds. One takes dense gradients. The other takes sparse ones, visits only
     those, and gets no kernel with columns or matrix stages. Whatever can fail, compiling
     included, must fail in the constructor or while gradients are taken.
 

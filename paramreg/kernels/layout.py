@@ -60,7 +60,7 @@ class StateField:
 
 
 @attrs.frozen(cache_hash=True)
-class Layout:
+class StateLayout:
     """The storage of one parameter under one rule.
 
     Attributes:
@@ -153,7 +153,7 @@ def master_format(rule: Rule, dtype: torch.dtype) -> str:
     return master
 
 
-def layout_of(rule: Rule, shape: Sequence[int], dtype: torch.dtype) -> Layout:
+def layout_of(rule: Rule, shape: Sequence[int], dtype: torch.dtype) -> StateLayout:
     """Describe what ``rule`` keeps for such a parameter. Raise if its formats cannot work there."""
     master = master_format(rule, dtype) if dtype in HALF_DTYPES else None
     bits, shape = common(rule, "state_bits"), tuple(shape)
@@ -175,8 +175,8 @@ def _layout(
     master: str | None,
     bits: int,
     state: tuple[tuple[str, str, State], ...],
-) -> Layout:
-    bare = Layout(shape, dtype, view, master)
+) -> StateLayout:
+    bare = StateLayout(shape, dtype, view, master)
     bare.shape_at(Per.ROW)  # refuses a view that does not fit
     fields = tuple(_field(bare, *declared, _bits_for(bare, bits)) for declared in state)
     keys = [*_TAKEN_KEYS, *(key for field in fields for key in bare.tensors_of(field))]
@@ -186,7 +186,7 @@ def _layout(
     return attrs.evolve(bare, fields=fields)
 
 
-def _bits_for(layout: Layout, bits: int) -> int:
+def _bits_for(layout: StateLayout, bits: int) -> int:
     is_vector = sum(size > 1 for size in layout.shape) < 2
     if bits == 32 or is_vector or math.prod(layout.shape) < _FEWEST_NARROW_ELEMENTS:
         return 32
@@ -197,7 +197,7 @@ def _bits_for(layout: Layout, bits: int) -> int:
     return bits if layout.view[2] >= _SHORTEST_CODED_ROW else 16
 
 
-def _field(layout: Layout, prefix: str, name: str, state: State, bits: int) -> StateField:
+def _field(layout: StateLayout, prefix: str, name: str, state: State, bits: int) -> StateField:
     if state.shape is not None:
         return StateField(prefix, name, None, 32, state.shape, state.first)
     per = Per[state.per.upper()]

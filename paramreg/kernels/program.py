@@ -10,12 +10,19 @@ from typing import Any
 import torch
 
 from paramreg.errors import ConfigError
+from paramreg.formats.int32 import Int32, element_index, tensor_int
 from paramreg.kernels import capacity, formats
 from paramreg.kernels.kernel import GRAD, Buffer, Kernel
-from paramreg.kernels.layout import ENDS_SUFFIX, Layout, StateField, compute_dtype, master_dtype
+from paramreg.kernels.layout import (
+    ENDS_SUFFIX,
+    StateField,
+    StateLayout,
+    compute_dtype,
+    master_dtype,
+)
+from paramreg.kernels.noise import RoundingNoise
 from paramreg.kernels.stages import BARRIERS, Stages, cut
 from paramreg.kernels.tracing import Tracer, scalar_values
-from paramreg.kernels.words import Word, element_index, tensor_word
 from paramreg.rules import Rule, ops
 from paramreg.rules.base import ADDED_FIELDS, parts_of
 from paramreg.rules.expression import Expr, Per, in_order, rewritten
@@ -35,7 +42,7 @@ class Storage:
 
     def __init__(self, dtype: torch.dtype, master: str | None, fields: tuple[StateField, ...]):
         self._dtype, self._master = dtype.to_real(), master
-        self.real = compute_dtype(self._dtype)
+        self.compute_dtype = compute_dtype(self._dtype)
         self.buffers: dict[str, Buffer] = {}
         self._in_words = master not in (None, "float32")
         self._add(PARAM, Per.ELEMENT, torch.int16 if self._in_words else self._dtype)
@@ -49,10 +56,12 @@ class Storage:
                 self._add(field.key + ENDS_SUFFIX, Per.BLOCK, torch.int32)
 
     def _add(self, key: str, per: Per, dtype: torch.dtype | None) -> None:
-        self.buffers[key] = Buffer(GRAD.place + 1 + len(self.buffers), per, dtype or self.real)
+        self.buffers[key] = Buffer(
+            GRAD.place + 1 + len(self.buffers), per, dtype or self.compute_dtype
+        )
 
-    def _word(self, key: str) -> Word:
-        return Word(self.buffers[key].load())
+    def _word(self, key: str) -> Int32:
+        return Int32(self.buffers[key].load())
 
     def read_value(self) -> Expr:
         """The parameter with all its bits."""
@@ -66,7 +75,7 @@ class Storage:
         master = self.buffers[MASTER].load()
         return ops.where(Expr("rounded", master, label=self._dtype) == param, master, param)
 
-    def write_value(self, value: Expr, noise: Word) -> dict[Buffer, Expr]:
+    def write_value(self, value: Expr, noise: Int32) -> dict[Buffer, Expr]:
         parts = value, value
         if self._in_words:
             param, extra = formats.to_half(value, noise, self._dtype, self._extra_bits)
@@ -81,13 +90,13 @@ class Storage:
             return formats.from_bfloat16(self._word(field.key))
         return self.buffers[field.key].load()
 
-    def write_state(self, field: StateField, value: Expr, noise: Word) -> dict[Buffer, Expr]:
+    def write_state(self, field: StateField, value: Expr, noise: Int32) -> dict[Buffer, Expr]:
         buffer = self.buffers[field.key]
         if field.bits == 8:
             codes, ends = formats.to_codes(value, noise)
             return {buffer: codes.node, self.buffers[field.key + ENDS_SUFFIX]: ends.node}
         # Moments that decay into denormal numbers would slow every later step down.
-        value = ops.where(abs(value) < torch.finfo(self.real).tiny, 0, value)
+        value = ops.where(abs(value) < torch.finfo(self.compute_dtype).tiny, 0, value)
         return {buffer: formats.to_bfloat16(value, noise).node if field.bits == 16 else value}
 
 
@@ -105,10 +114,10 @@ class Program:
         by_touched_rows: Whether a sparse gradient updates its rows alone.
     """
 
-    def __init__(self, rule: Rule, layout: Layout) -> None:
+    def __init__(self, rule: Rule, layout: StateLayout) -> None:
         self.storage = storage = Storage(layout.dtype, layout.master, layout.fields)
         old = {field: storage.read_state(field) for field in layout.fields if field.per is not None}
-        tracer, noise, self._active = Tracer(rule, old), formats.Noise(), _inside_capacity_mask()
+        tracer, noise, self._active = Tracer(rule, old), RoundingNoise(), _inside_capacity_mask()
         value = tracer.new_value(storage.read_value(), GRAD.load(), self._active)
         self._stores, self._readable = storage.write_value(value, noise.stream(0)), {}
         for number, (field, new) in enumerate(tracer.state.items(), 1):
@@ -153,7 +162,7 @@ class Program:
             found = iter(values if masked else self._unmasked(values))
             stores, readable = ({b: next(found) for b in p} for p in (self._stores, self._readable))
             buffers = GRAD.place + 1 + len(self.storage.buffers)
-            self._stages[masked] = cut(stores, readable, self.storage.real, buffers)
+            self._stages[masked] = cut(stores, readable, self.storage.compute_dtype, buffers)
         return self._stages[masked]
 
     def scalars(self, rule: Rule, step: int) -> list[float]:
@@ -169,16 +178,16 @@ class Program:
         assert self._average is not None
         value = self._average
         value = ops.where(self._active, value, self.storage.read_value()) if masked else value
-        return Kernel(self.storage.real, self.storage.write_value(value, formats.NEAREST))
+        return Kernel(self.storage.compute_dtype, self.storage.write_value(value, formats.NEAREST))
 
     def average_scalars(self, rule: Rule, step: int) -> list[float]:
         return scalar_values(rule, step, self._average_names)
 
 
 def _inside_capacity_mask() -> Expr:
-    """Whether the element's hash is below the threshold; ``capacity.words`` has the host's part."""
-    hashed = capacity.element_hash(element_index(), tensor_word("key0"), tensor_word("key1"))
-    return ~(((hashed ^ 0x80000000) | tensor_word("none_active")) > tensor_word("last_active"))
+    """Whether the element's hash is below the threshold."""
+    hashed = capacity.element_hash(element_index(), tensor_int("key0"), tensor_int("key1"))
+    return ~(((hashed ^ 0x80000000) | tensor_int("none_active")) > tensor_int("last_active"))
 
 
 def _has_own_barrier(rule: Rule, state: dict[StateField, Expr]) -> bool:
@@ -192,7 +201,7 @@ def _has_own_barrier(rule: Rule, state: dict[StateField, Expr]) -> bool:
 _programs: dict[Hashable, Program] = {}
 
 
-def program_for(rule: Rule, layout: Layout) -> Program:
+def program_for(rule: Rule, layout: StateLayout) -> Program:
     """The program of a rule. It is keyed by all that shapes its code, and by nothing else."""
     key = (rule.state_family(), *map(_structure, parts_of(rule).values()), layout.formats)
     if key not in _programs:

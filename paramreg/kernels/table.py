@@ -10,7 +10,7 @@ from torch import Tensor
 
 from paramreg.kernels.headers import ADDRESS, DTYPE, LAYOUT, read_headers
 from paramreg.kernels.kernel import GRAD, Buffer, Kernel
-from paramreg.kernels.launcher import Launcher, Operands, Rows, StepInputs
+from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs
 from paramreg.kernels.layout import HALF_DTYPES
 from paramreg.kernels.stages import Stages
 from paramreg.rules.expression import Per
@@ -115,7 +115,7 @@ class TableLauncher(Launcher):
         )
         self.set_addresses(field(GRAD), self.grads)
 
-    def take_rows(self, grads: Sequence[Rows | None]) -> np.ndarray:
+    def take_rows(self, grads: Sequence[SparseGradient | None]) -> np.ndarray:
         """Take sparse gradients, and return how many entries each has."""
         Launcher.take_gradients(self, grads)
         for name, part in (GRAD, "values"), ("sources", "sources"), ("weights", "weights"):
@@ -128,8 +128,8 @@ class TableLauncher(Launcher):
     def take_inputs(self, kernel: Kernel, inputs: StepInputs) -> None:
         """Enter in the table what the kernel reads of this step's inputs."""
         self.table[:, field("scalar_row")] = inputs.scalar_rows
-        for name in kernel.words:
-            self.table[:, field(name)] = inputs.words[name]
+        for name in kernel.tensor_ints:
+            self.table[:, field(name)] = inputs.tensor_ints[name]
         for buffer in kernel.buffers:
             if buffer.place in inputs.temporaries:
                 self.set_addresses(field(buffer), inputs.temporaries[buffer.place])

@@ -116,7 +116,7 @@ class Tracer:
 
 @contextlib.contextmanager
 def _naming_the_line(title: str) -> Iterator[None]:
-    """Word a mistake in traced code as a ``ConfigError`` that quotes the line."""
+    """Int32 a mistake in traced code as a ``ConfigError`` that quotes the line."""
     try:
         yield
     except (ConfigError, AttributeError, TypeError) as error:

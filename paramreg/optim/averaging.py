@@ -46,7 +46,7 @@ def _show_average(entry: Entry, updates: int, seed: int) -> None:
     if has_mask(rule):
         key, size = capacity.mask_key(seed, entry.info.name), operands.full_size
         threshold = capacity.threshold_of(size, key, rule.capacity_ratio, rule.min_capacity)
-        words |= capacity.words(np.array([key]), np.array([threshold]))
+        words |= capacity.mask_inputs(np.array([key]), np.array([threshold]))
     inputs = StepInputs(np.array([scalars]), np.zeros(1, np.int64), words, torch.zeros(1, 0))
     kernel = program.average(masked=has_mask(rule))
     evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from paramreg.errors import ConfigError
-from paramreg.kernels.layout import Layout, layout_of
+from paramreg.kernels.layout import StateLayout, layout_of
 from paramreg.kernels.program import Program, program_for
 from paramreg.optim import sharding
 from paramreg.registry import ParamInfo
@@ -17,7 +17,7 @@ class Method(NamedTuple):
     """A rule as it applies to one parameter, with its storage and its program."""
 
     rule: Rule
-    layout: Layout
+    layout: StateLayout
     program: Program
 
 

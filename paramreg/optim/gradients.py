@@ -7,19 +7,21 @@ import torch
 from torch import Tensor
 
 from paramreg.kernels.eager import summed_rows
-from paramreg.kernels.launcher import Operands, Rows
+from paramreg.kernels.launcher import Operands, SparseGradient
 from paramreg.kernels.layout import compute_dtype
 from paramreg.registry.row_gradients import RowGradient
 
 
-def sparse_rows(param: Tensor, waiting: Sequence[RowGradient], grad: Tensor | None) -> Rows:
+def sparse_rows(
+    param: Tensor, waiting: Sequence[RowGradient], grad: Tensor | None
+) -> SparseGradient:
     """The rows that wait on a record, and those of ``grad``, a sparse COO tensor or None."""
     dtype, width = compute_dtype(param.dtype), math.prod(param.shape[1:])
-    parts = [Rows(r.indices, r.values, r.bags(), r.weights, True) for r in waiting]
+    parts = [SparseGradient(r.indices, r.values, r.bags(), r.weights, True) for r in waiting]
     if grad is not None:
         parts.append(_rows_of_coo(grad))
     parts = [
-        Rows(
+        SparseGradient(
             part.indices.contiguous(),
             part.values.to(dtype).reshape(len(part.values), width).contiguous(),
             part.sources,
@@ -31,7 +33,7 @@ def sparse_rows(param: Tensor, waiting: Sequence[RowGradient], grad: Tensor | No
     return parts[0] if len(parts) == 1 else _joined(parts)
 
 
-def dense_sum(operands: Operands, grad: Tensor | None, rows: Rows) -> Tensor:
+def dense_sum(operands: Operands, grad: Tensor | None, rows: SparseGradient) -> Tensor:
     """A new dense tensor: ``rows`` added to ``grad``, if there is one."""
     operands.check_rows(rows)
     total = rows.values.new_zeros(operands.param.shape)
@@ -44,26 +46,28 @@ def dense_sum(operands: Operands, grad: Tensor | None, rows: Rows) -> Tensor:
     return total
 
 
-def _rows_of_coo(grad: Tensor) -> Rows:
+def _rows_of_coo(grad: Tensor) -> SparseGradient:
     indices, values = grad._indices(), grad._values()
     if grad.sparse_dim() == 1:
-        return Rows(indices[0], values)
+        return SparseGradient(indices[0], values)
     if grad.sparse_dim() == 0:
         dense = torch.atleast_1d(grad.to_dense())
-        return Rows(torch.arange(len(dense), device=dense.device), dense, in_range=True)
+        return SparseGradient(torch.arange(len(dense), device=dense.device), dense, in_range=True)
     touched, position = indices[0].unique(return_inverse=True)
     rows = values.new_zeros(len(touched), *grad.shape[1:])
-    return Rows(touched, rows.index_put_((position, *indices[1:]), values, accumulate=True))
+    return SparseGradient(
+        touched, rows.index_put_((position, *indices[1:]), values, accumulate=True)
+    )
 
 
-def _joined(parts: list[Rows]) -> Rows:
+def _joined(parts: list[SparseGradient]) -> SparseGradient:
     sources, weights, seen = [], [], 0
     for indices, values, source, weight, _ in parts:
         own = torch.arange(len(indices), device=indices.device) if source is None else source
         sources.append(own + seen)
         weights.append(values.new_ones(len(indices)) if weight is None else weight)
         seen += len(values)
-    return Rows(
+    return SparseGradient(
         torch.cat([part.indices for part in parts]),
         torch.cat([part.values for part in parts]),
         torch.cat(sources),

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from paramreg.kernels import capacity
 from paramreg.kernels.backends import EAGER, backend_for
-from paramreg.kernels.formats import Noise
 from paramreg.kernels.kernel import gradient_norm
-from paramreg.kernels.launcher import Launcher, Operands, Rows, StepInputs, sum_dtype
+from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs, sum_dtype
+from paramreg.kernels.noise import noise_inputs
 from paramreg.kernels.program import Program
 from paramreg.kernels.table import FUSED_DTYPES, is_fusable
 from paramreg.optim import gradients, sharding
@@ -128,7 +128,7 @@ class LaunchGroup:
         pairs = (divmod(code, len(self.rules)) for code in distinct.tolist())
         scalars = [self.program.scalars(self.rules[index], steps + 1) for steps, index in pairs]
 
-        words = Noise.words(self.mask_keys, self.steps) if "index" in self.program.uses else {}
+        words = noise_inputs(self.mask_keys, self.steps) if "index" in self.program.uses else {}
         words["width"], self.thresholds = self._widths, None
         if self.key.has_mask:
             ratios = np.array([rule.capacity_ratio for rule in self.rules])[self.rule_index]
@@ -136,7 +136,7 @@ class LaunchGroup:
             thresholds = self._find_thresholds(ratios, floors)
             if (thresholds < capacity.EVERY_HASH).any():
                 self.thresholds = thresholds
-                words |= capacity.words(self.mask_keys, thresholds)
+                words |= capacity.mask_inputs(self.mask_keys, thresholds)
         self.stages = self.program.stages(masked=self.thresholds is not None)
         self.inputs = StepInputs(
             np.array(scalars, np.float64),
@@ -157,7 +157,9 @@ class LaunchGroup:
                 make = (self.backend if self.key.row_major and short else EAGER).rows
             else:
                 make = (self.backend if grad_dtype in FUSED_DTYPES else EAGER).dense
-            made = make(self.stages, self.operands, grad_dtype or self.program.storage.real)
+            made = make(
+                self.stages, self.operands, grad_dtype or self.program.storage.compute_dtype
+            )
             self._known_launchers[self.stages, grad_dtype] = made
         return self._known_launchers[self.stages, grad_dtype]
 
@@ -181,8 +183,8 @@ class LaunchGroup:
         for i in range(len(grads)) if chosen is None else chosen:
             grad = self._prepared_gradient(i) if self.params[i].requires_grad else None
             if grad is not None:
-                self.has_rows[i] = isinstance(grad, Rows)
-                dtype = None if isinstance(grad, Rows) else grad.dtype
+                self.has_rows[i] = isinstance(grad, SparseGradient)
+                dtype = None if isinstance(grad, SparseGradient) else grad.dtype
                 if dtype not in by_dtype:
                     by_dtype[dtype] = [None] * len(grads)
                 by_dtype[dtype][i] = grad
@@ -192,8 +194,8 @@ class LaunchGroup:
             launcher.take_gradients(taken)
             self.present |= launcher.present
 
-    def _prepared_gradient(self, index: int) -> Tensor | Rows | None:
-        """A member's gradients from all their sources, as one local tensor or as ``Rows``."""
+    def _prepared_gradient(self, index: int) -> Tensor | SparseGradient | None:
+        """A member's gradients from all their sources, as one local or sparse gradient."""
         info, dense, coo = self.entries[index].info, self.params[index].grad, None
         if dense is not None and dense.is_sparse:
             dense, coo = None, dense
@@ -224,7 +226,7 @@ class LaunchGroup:
         """The sum of squares of each member's local gradient, as a column."""
         inputs = StepInputs(self.inputs.scalars, self.inputs.scalar_rows, {}, self._blank_totals(1))
         for launcher in self.launchers:
-            launcher.run(gradient_norm(self.program.storage.real), inputs)
+            launcher.run(gradient_norm(self.program.storage.compute_dtype), inputs)
         return inputs.totals
 
 

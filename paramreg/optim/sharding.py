@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paramreg.kernels.layout import Layout
+from paramreg.kernels.layout import StateLayout
 from paramreg.registry import tensors
 from paramreg.registry.tensors import is_sharded
 
@@ -49,7 +49,7 @@ def first_index(param: Any) -> int | None:
     return first * math.prod(param.shape[1:])
 
 
-def local_view(param: Tensor, layout: Layout) -> tuple[int, int, int]:
+def local_view(param: Tensor, layout: StateLayout) -> tuple[int, int, int]:
     """The ``(matrices, rows, columns)`` of this rank's elements; one row where none applies."""
     if not (param.is_complex() or shard_groups(param)):
         return layout.view

@@ -1,4 +1,4 @@
-"""Making one parameter's state, and keeping it in the form that its ``Layout`` describes."""
+"""Making one parameter's state, and keeping it in the form that its ``StateLayout`` describes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,13 @@ from torch import Tensor
 
 from paramreg.errors import RegistryError
 from paramreg.kernels import convert
-from paramreg.kernels.layout import ENDS_SUFFIX, Layout, StateField, StoredTensor, compute_dtype
+from paramreg.kernels.layout import (
+    ENDS_SUFFIX,
+    StateField,
+    StateLayout,
+    StoredTensor,
+    compute_dtype,
+)
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import (
     copy_full,
@@ -27,7 +33,7 @@ def count(steps: Any) -> Tensor:
     return torch.tensor(int(steps), device="cpu")
 
 
-def fit_state(info: ParamInfo, rule: Rule, layout: Layout, state: dict[str, Any]) -> None:
+def fit_state(info: ParamInfo, rule: Rule, layout: StateLayout, state: dict[str, Any]) -> None:
     """Create what ``state`` lacks, and convert what has another format, device or sharding."""
     if "step" not in state:
         state["step"] = count(0)
@@ -51,7 +57,7 @@ def fit_state(info: ParamInfo, rule: Rule, layout: Layout, state: dict[str, Any]
 
 def fill_field(
     info: ParamInfo,
-    layout: Layout,
+    layout: StateLayout,
     field: StateField,
     state: dict[str, Any],
     source: Mapping[str, Any] | None,
@@ -83,7 +89,7 @@ def fill_field(
         convert.write_state(local(target), ends, convert.read_state(*parts))
 
 
-def misfit(layout: Layout, saved: Mapping[str, Any], required: bool) -> list[str]:
+def misfit(layout: StateLayout, saved: Mapping[str, Any], required: bool) -> list[str]:
     """Say why ``fill_field`` could not take each field of the layout from ``saved``."""
     problems = []
     for field in layout.fields:

@@ -154,7 +154,7 @@ def row_mean(x: Operand) -> Expr:
 
 def row_sum(x: Operand) -> Expr:
     """The sum of ``x`` over the element's row in ``Rule.matrix_view``."""
-    return row_mean(x) * Expr("to_real", Expr("word", label="width", per=Per.TENSOR))
+    return row_mean(x) * Expr("to_float", Expr("tensor_int", label="width", per=Per.TENSOR))
 
 
 def column_mean(x: Operand) -> Expr:

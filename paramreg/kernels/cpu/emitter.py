@@ -20,10 +20,10 @@ NOT_INTERLEAVED = (("interleave.count", 1),)
 LIBRARY_CALLS = ("log1p", "tanh", "atan2")  # a loop with one of these does not vectorise
 _INSTRUCTIONS = {
     **{op: f"f{op}" for op in ("add", "sub", "mul", "div", "neg")},
-    **{f"word_{op}": op for op in ("add", "sub", "mul", "xor", "shl")},
-    **dict.fromkeys(("and", "word_and"), "and_"),
-    **dict.fromkeys(("or", "word_or"), "or_"),
-    "word_shr": "lshr",
+    **{f"int_{op}": op for op in ("add", "sub", "mul", "xor", "shl")},
+    **dict.fromkeys(("and", "int_and"), "and_"),
+    **dict.fromkeys(("or", "int_or"), "or_"),
+    "int_shr": "lshr",
     "not": "not_",
     "where": "select",
 }
@@ -147,15 +147,15 @@ class Emitter(ir.IRBuilder):
         if op in LIBRARY_CALLS:
             return self.call_named(op + "f" * (real == FLOAT), real, *arguments)
         match op:
-            case "word_min" | "word_max":
-                return (self.least if op == "word_min" else self.greatest)(*arguments)
+            case "int_min" | "int_max":
+                return (self.least if op == "int_min" else self.greatest)(*arguments)
             case "bits":
                 return self.bitcast(self.converted(first, FLOAT), WORD)
             case "from_bits":
                 return self.converted(self.bitcast(first, FLOAT), real)
-            case "to_real":
+            case "to_float":
                 return self.sitofp(first, real)
-            case "to_word":
+            case "to_int":
                 return self.fptosi(first, WORD)
             case "from_float16":
                 return self.fpext(

@@ -3,11 +3,11 @@
 import attrs
 import torch
 
+from paramreg.formats.int32 import Int32, bits_of, select
 from paramreg.kernels import formats
 from paramreg.kernels.cpu.compiler import cpu_features
 from paramreg.kernels.kernel import Kernel
 from paramreg.kernels.layout import HALF_DTYPES
-from paramreg.kernels.words import Word, bits_of, choose
 from paramreg.rules.expression import Expr, in_order, rewritten
 
 
@@ -18,7 +18,7 @@ def without_halves(kernel: Kernel, grad_dtype: torch.dtype) -> Kernel:
         if node.op == "load":
             dtype = node.label.dtype or grad_dtype
             load = node.label._replace(dtype=torch.int16 if dtype in HALF_DTYPES else dtype).load()
-            new[node] = _widened(Word(load), dtype) if dtype in HALF_DTYPES else load
+            new[node] = _widened(Int32(load), dtype) if dtype in HALF_DTYPES else load
         elif node.op == "rounded":
             (value,) = rewritten(node.args, new.get)
             new[node] = _widened(_narrowed(value, node.label), node.label)
@@ -36,22 +36,22 @@ def _converts_float16() -> bool:
     return not {"+f16c", "+fp-armv8"}.isdisjoint(cpu_features().split(","))
 
 
-def _widened(bits: Word, dtype: torch.dtype) -> Expr:
+def _widened(bits: Int32, dtype: torch.dtype) -> Expr:
     if dtype == torch.float16 and _converts_float16():
         return Expr("from_float16", bits.node)
     return formats.from_half(bits, None, dtype, 0)
 
 
-def _narrowed(value: Expr, dtype: torch.dtype) -> Word:
+def _narrowed(value: Expr, dtype: torch.dtype) -> Int32:
     """The bits of the nearest half value; of two, the even one."""
     bits = bits_of(value)
     if dtype == torch.bfloat16:
         return formats.to_bfloat16(value, ((bits >> 16) & 1) + 0x7FFF)
     if _converts_float16():
-        return Word(Expr("to_float16", value))
+        return Int32(Expr("to_float16", value))
     size = bits & 0x7FFFFFFF
     normal = (size + ((size >> 13) & 1) + (0xFFF - (112 << 23))) >> 13
     # Beside 0.5, float32 steps by float16's smallest number, so the addition does the rounding.
     subnormal = bits_of(abs(value) + 0.5) - (126 << 23)
-    rounded = choose(size < 113 << 23, subnormal, normal.at_most(0x7C00))
-    return choose(value != value, 0x7E00, rounded) | ((bits >> 16) & 0x8000)
+    rounded = select(size < 113 << 23, subnormal, normal.clamp_max(0x7C00))
+    return select(value != value, 0x7E00, rounded) | ((bits >> 16) & 0x8000)

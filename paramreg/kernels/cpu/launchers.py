@@ -17,7 +17,7 @@ from paramreg.kernels.cpu.spans import LONG_SPAN, has_blocks
 from paramreg.kernels.cpu.threads import Calls, run_calls
 from paramreg.kernels.cpu.touched_rows import rows_source
 from paramreg.kernels.kernel import Buffer, Kernel
-from paramreg.kernels.launcher import Operands, Rows, StepInputs
+from paramreg.kernels.launcher import Operands, SparseGradient, StepInputs
 from paramreg.kernels.stages import Stages
 from paramreg.kernels.table import TableLauncher, field, split_into_tasks
 from paramreg.rules.expression import Per
@@ -177,7 +177,7 @@ class CpuRowLauncher(CpuLauncher):
     def _elements(self) -> int:
         return int(self.table[:, field("entries")] @ self.table[:, field("width")])
 
-    def take_gradients(self, grads: Sequence[Rows | None]) -> None:
+    def take_gradients(self, grads: Sequence[SparseGradient | None]) -> None:
         counts = self.take_rows(grads)
         orders = torch.empty(int(counts.sum()), dtype=torch.int64, device="cpu").split(list(counts))
         self.grads = (grads, orders)

@@ -51,15 +51,15 @@ class Lowering:
     """
 
     def __init__(self, kernel: Kernel, width: int) -> None:
-        self.kernel, self.real = kernel, llvm_type(kernel.real)
+        self.kernel, self.real = kernel, llvm_type(kernel.compute_dtype)
         self.fixed_width, self.span = (0, LONG_SPAN) if width == LONG_ROWS else (width, BLOCK)
         self.buffers = [*kernel.buffers, *kernel.column_sums]
         self.known: dict[Expr, Value] = {}  # all but the values of single elements
         self.row: dict[Buffer, Value] = {}  # each buffer's pointer to the row's first value
         self.first_index: Value = ZERO
-        self.is_narrow = any(buffer.holds_words for buffer in self.buffers)
+        self.is_narrow = any(buffer.holds_ints for buffer in self.buffers)
         has_calls = any(node.op in LIBRARY_CALLS for node in kernel.nodes)
-        has_words = self.is_narrow or bool(kernel.words)
+        has_words = self.is_narrow or bool(kernel.tensor_ints)
         self.hints = _FOR_WORDS if has_words and not has_calls else ()
 
     def visit_rows(self, start: Value, stop: Value) -> None:
@@ -236,7 +236,7 @@ class Lowering:
 
     def _may_keep_stored(self, choice: Expr) -> bool:
         """Whether this choice is stored in a buffer of reals from which one option was loaded."""
-        loaded = (x.label for x in choice.args[1:] if x.op == "load" and not x.label.holds_words)
+        loaded = (x.label for x in choice.args[1:] if x.op == "load" and not x.label.holds_ints)
         return any(self.kernel.stores.get(buffer) is choice for buffer in loaded)
 
     def _value(self, node: Expr, values: dict[Expr, Value], at: Value) -> Value:
@@ -244,12 +244,12 @@ class Lowering:
         match node.op:
             case "load":
                 value = emit.load(self._place(label, at))
-                return emit.converted(value, WORD if label.holds_words else self.real)
+                return emit.converted(value, WORD if label.holds_ints else self.real)
             case "index":
                 return self.index
-            case "word":
+            case "tensor_int":
                 return emit.trunc(self.field(label), WORD)
-            case "word_constant":
+            case "int_constant":
                 return WORD(label)
             case "constant":
                 value = DOUBLE(label)

@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from paramreg.formats.int32 import DECODED
 from paramreg.kernels.cpu.emitter import (
     DOUBLE,
     LONG,
@@ -19,7 +20,6 @@ from paramreg.kernels.cpu.emitter import (
     Value,
 )
 from paramreg.kernels.kernel import BLOCK, BLOCK_REDUCTIONS
-from paramreg.kernels.words import DECODED
 from paramreg.rules.expression import Expr, Per, in_order
 
 if TYPE_CHECKING:
@@ -51,8 +51,8 @@ class Span:
                 self.late.add(node)
         self.extremes = [node for node in self.kernel.nodes if node.op in BLOCK_REDUCTIONS]
         stores = {b: value for b, value in self.kernel.stores.items() if b.per == Per.ELEMENT}
-        self.narrow_stores = {b: value for b, value in stores.items() if b.holds_words}
-        self.real_stores = {b: value for b, value in stores.items() if not b.holds_words}
+        self.narrow_stores = {b: value for b, value in stores.items() if b.holds_ints}
+        self.real_stores = {b: value for b, value in stores.items() if not b.holds_ints}
 
     def update(self) -> None:
         lowering, kernel = self.lowering, self.kernel

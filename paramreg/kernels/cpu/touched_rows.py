@@ -29,7 +29,7 @@ class _TouchedRows(Lowering):
         self._entries, self._order = self.field("entries"), emit.pointer(self.field("order"), LONG)
         self._sources, self._weights = self.field("sources"), self.field("weights")
         self._values = self.field(GRAD)
-        self._row_bytes = emit.mul(self.width, LONG(self.kernel.real.itemsize))
+        self._row_bytes = emit.mul(self.width, LONG(self.kernel.compute_dtype.itemsize))
         if self.fixed_width:
             summed = emit.room(self.real, self.fixed_width)
         else:

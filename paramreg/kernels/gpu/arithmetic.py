@@ -9,7 +9,7 @@ from paramreg.rules.expression import Expr
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|"}
 _COMPARISONS = {"lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}"}
 _OPERATIONS = {
-    **{kind + op: f"{{}} {sign} {{}}" for op, sign in _SYMBOLS.items() for kind in ("", "word_")},
+    **{kind + op: f"{{}} {sign} {{}}" for op, sign in _SYMBOLS.items() for kind in ("", "int_")},
     **{op: f"libdevice.{op}({{}})" for op in ("exp", "log", "log1p", "tanh")},
     **_COMPARISONS,
     "atan2": "libdevice.atan2({}, {})",
@@ -19,15 +19,15 @@ _OPERATIONS = {
     "abs": "tl.abs({})",
     "sqrt": "tl.sqrt({})",
     "where": "tl.where({}, {}, {})",
-    "word_xor": "{} ^ {}",
-    "word_shl": "{} << {}",
-    "word_shr": "({}.to(tl.uint32) >> {}.to(tl.uint32)).to(tl.int32)",
-    "word_min": "tl.minimum({}, {})",
-    "word_max": "tl.maximum({}, {})",
+    "int_xor": "{} ^ {}",
+    "int_shl": "{} << {}",
+    "int_shr": "({}.to(tl.uint32) >> {}.to(tl.uint32)).to(tl.int32)",
+    "int_min": "tl.minimum({}, {})",
+    "int_max": "tl.maximum({}, {})",
     "bits": "{}.to(tl.int32, bitcast=True)",
     "from_bits": "{}.to(tl.float32, bitcast=True)",
-    "to_real": "{}.to({real})",
-    "to_word": "{}.to(tl.int32)",
+    "to_float": "{}.to({real})",
+    "to_int": "{}.to(tl.int32)",
 }
 # In float32, the plain forms of these are the hardware's approximations.
 _FLOAT32_OPERATIONS = _OPERATIONS | {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}

@@ -12,7 +12,7 @@ from paramreg.kernels.gpu.compiler import launch
 from paramreg.kernels.gpu.uploads import Uploads
 from paramreg.kernels.gpu.writer import Source, Writer
 from paramreg.kernels.kernel import Kernel
-from paramreg.kernels.launcher import Operands, Rows, StepInputs
+from paramreg.kernels.launcher import Operands, SparseGradient, StepInputs
 from paramreg.kernels.stages import Stages
 from paramreg.kernels.table import TableLauncher, field, split_into_tasks
 
@@ -116,7 +116,7 @@ class TritonLauncher(TableLauncher):
         bands = working * tasks.counts * self.table[:, field("width")] * len(kernel.column_sums)
         # Words change with each step, so they travel with the scalars and not with the addresses.
         columns = [working, np.cumsum(bands) - bands]
-        columns += [inputs.words[name].astype(np.int32) for name in kernel.words]
+        columns += [inputs.tensor_ints[name].astype(np.int32) for name in kernel.tensor_ints]
         columns += [inputs.scalars[inputs.scalar_rows]] if code.reads_scalars else []
         numbers = current((kernel, "numbers"), np.column_stack(columns).astype(np.float64))
         table = current("table", self.table)
@@ -138,7 +138,7 @@ class TritonRowLauncher(TritonLauncher):
 
     _make_writer = tiles.TouchedRows
 
-    def take_gradients(self, grads: Sequence[Rows | None]) -> None:
+    def take_gradients(self, grads: Sequence[SparseGradient | None]) -> None:
         present = [(i, rows) for i, rows in enumerate(grads) if rows is not None]
         for i, rows in present:
             self.operands[i].check_rows(rows)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from paramreg.kernels import capacity
 from paramreg.kernels.eager import EagerLauncher, EagerRowLauncher, Memory, evaluate
-from paramreg.kernels.formats import Noise
 from paramreg.kernels.gpu.launchers import TritonLauncher, TritonRowLauncher
 from paramreg.kernels.kernel import BLOCK, GRAD, Buffer, Kernel, gradient_norm
-from paramreg.kernels.launcher import Launcher, Operands, Rows, StepInputs
+from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs
 from paramreg.kernels.layout import HALF_DTYPES
+from paramreg.kernels.noise import noise_inputs
 from paramreg.kernels.stages import Stages
 from paramreg.rules.expression import Expr, Per, in_order
 
@@ -114,17 +114,22 @@ class Trial:
                     buffers[place][::2] = param[::2]
         return Operands("trial", param, buffers, view, capacity.EVERY_HASH - 7, math.prod(view))
 
-    def _sparse(self, first: Tensor, second: Tensor) -> list[Rows]:
+    def _sparse(self, first: Tensor, second: Tensor) -> list[SparseGradient]:
         """Repeated and untouched rows, with and without sources and weights."""
         indices = torch.tensor([2, 0, 2, 5, 1, 3, 2], device=self._device)
         weights = self._draw((len(indices),), self._real, 0.5, 1)
-        return [Rows(indices, first, indices.roll(1), weights), Rows(indices[:6], second)]
+        return [
+            SparseGradient(indices, first, indices.roll(1), weights),
+            SparseGradient(indices[:6], second),
+        ]
 
     def _inputs(self, totals: int) -> StepInputs:
         count = len(_VIEWS)
         scalars = max((node.label + 1 for node in self._nodes if node.op == "scalar"), default=0)
         keys = self._random.integers(capacity.EVERY_HASH, size=(count, 2))
-        words = capacity.words(keys, np.array(_THRESHOLDS)) | Noise.words(keys, np.arange(count))
+        words = capacity.mask_inputs(keys, np.array(_THRESHOLDS)) | noise_inputs(
+            keys, np.arange(count)
+        )
         return StepInputs(
             self._random.uniform(0.2, 0.8, (count, scalars)),
             np.arange(count),
@@ -152,7 +157,7 @@ class Trial:
 def _is_narrow_value(node: Expr) -> bool:
     """Whether it is an element's real, made from stored words alone."""
     return (node.op, node.per) == ("from_bits", Per.ELEMENT) and all(
-        leaf.op.endswith("constant") or (leaf.op == "load" and leaf.label.holds_words)
+        leaf.op.endswith("constant") or (leaf.op == "load" and leaf.label.holds_ints)
         for leaf in in_order([node])
         if not leaf.args
     )

@@ -5,7 +5,7 @@ Every kernel takes the same arguments, and ignores those that it has no use for:
     tasks       int64 rows of (tensor, start, stop); program 0 does row ``first_task``
     table       int64, a row of ``table.FIELDS`` and addresses for each tensor
     entries     int64 rows of (tensor << 32 | row, position before sorting, end of the row's run)
-    numbers     float64, for each tensor ``WORKS``, ``FIRST_BAND``, ``Kernel.words`` and its scalars
+    numbers     float64, for each tensor ``WORKS``, ``FIRST_BAND``, its ``tensor_ints`` and scalars
     factor      one float64, on all gradients; if it is NaN, nothing is written
     totals      ``StepInputs.totals``
     partials    float64, for each task its part of the kernel's totals
@@ -137,7 +137,7 @@ class Writer(ABC):
     length_name: str  # of the variable that holds the length of a contiguous run of elements
 
     def __init__(self, kernel: Kernel, grad_dtype: torch.dtype) -> None:
-        self.kernel, self.real, self._grad_dtype = kernel, kernel.real, grad_dtype
+        self.kernel, self.real, self._grad_dtype = kernel, kernel.compute_dtype, grad_dtype
         # Nodes that compute the same thing share a variable.
         self.name: dict[Expr, str] = {}
         names: dict[tuple[str, ...], str] = {}
@@ -242,16 +242,16 @@ class Writer(ABC):
         return f"buffer{buffer.place}{offset}", mask
 
     def _expression(self, node: Expr) -> str:
-        label, words = node.label, self.kernel.words
+        label, words = node.label, self.kernel.tensor_ints
         arguments = [self.name[argument] for argument in node.args]
         match node.op:
             case "load":
                 return self.load(label)
             case "constant":
                 return arithmetic.constant(label, self.real)
-            case "word_constant":
+            case "int_constant":
                 return f"tl.full((), {label}, tl.int32)"
-            case "word":
+            case "tensor_int":
                 return f"tl.load(own_numbers + {_FIRST_WORD + words.index(label)}).to(tl.int32)"
             case "index":
                 return "(first_index + at).to(tl.int32)"

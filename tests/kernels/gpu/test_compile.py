@@ -89,7 +89,7 @@ def build(monkeypatch):
 def test_the_steps_cover_every_operation_and_kind_of_tile():
     writers = [writer for step in STEPS.values() for writer in step.writers()]
     used = {node.op for writer in writers for node in writer.kernel.nodes}
-    others = "to_real", "rounded", "row_mean", "block_min", "block_max", "reduced"
+    others = "to_float", "rounded", "row_mean", "block_min", "block_max", "reduced"
     assert used >= {*eager._OPERATIONS, *others}
     kinds = {tiles.Elements, tiles.Blocks, tiles.Bands, tiles.TouchedRows}
     assert set(map(type, writers)) == kinds

@@ -78,7 +78,7 @@ def test_the_warning_precedes_every_write(fault, cause, monkeypatch):
 def test_a_fault_in_storing_narrow_values_is_found(monkeypatch):
     from paramreg.kernels.gpu import arithmetic
 
-    monkeypatch.setitem(arithmetic._FLOAT32_OPERATIONS, "to_word", "{}.to(tl.int32) + 65536")
+    monkeypatch.setitem(arithmetic._FLOAT32_OPERATIONS, "to_int", "{}.to(tl.int32) + 65536")
     model = model_of(torch.ones(64, 64))
     optimizer = pr.RegistryOptimizer(model, pr.SGD(momentum=0.9, state_bits=8), backend="triton")
     with pytest.warns(RuntimeWarning, match="differs from the torch backend's"):

@@ -11,7 +11,7 @@ from paramreg import brew
 from paramreg.errors import RegistryError
 from paramreg.kernels import capacity
 from paramreg.kernels.kernel import GRAD
-from paramreg.kernels.launcher import Operands, Rows, StepInputs
+from paramreg.kernels.launcher import Operands, SparseGradient, StepInputs
 from paramreg.kernels.layout import layout_of
 from paramreg.kernels.program import PARAM, program_for
 from paramreg.kernels.table import field
@@ -132,7 +132,7 @@ def test_offsets_have_64_bits(device, tile, monkeypatch):
     launcher = kind(stages, [operands], torch.float32)
     if sparse:
         rows = torch.tensor([0, 1], device=device) + far // 8
-        launcher.take_gradients([Rows(rows, grad, in_range=True)])
+        launcher.take_gradients([SparseGradient(rows, grad, in_range=True)])
     else:
         launcher.take_gradients([grad])
         launcher.table[0, field(GRAD)] -= far * 4
@@ -141,7 +141,7 @@ def test_offsets_have_64_bits(device, tile, monkeypatch):
         monkeypatch.setattr(kind, "_make_writer", tiles.Blocks if by_rows else tiles.Elements)
     launcher.table[0, field(buffer)] -= far * 4
 
-    words = capacity.words(np.array([key]), np.array([1 << 31]))
+    words = capacity.mask_inputs(np.array([key]), np.array([1 << 31]))
     scalars, totals = np.array([program.scalars(rule, 1)]), param.new_zeros(1, 0)
     launcher.run(stages.kernels[0], StepInputs(scalars, np.array([0]), words, totals))
     active = capacity.element_hash(torch.arange(16) + far + 11, *key) < 1 << 31

@@ -1,0 +1,1 @@
+"""The storage formats of optimizer state and of master weights."""
