@@ -16,6 +16,7 @@ from paramreg.registry.policies import decide
 from paramreg.rules import Rule
 from paramreg.rules.base import common
 from paramreg.schedules import Real, in_stage, is_open_ended
+from paramreg.training.distributed.job import Job
 from paramreg.training.inputs.loading import OrderedBatches
 from paramreg.training.inputs.streams import StreamSampler, is_stream
 from paramreg.training.settings import Data, Precision, Stage, Train, WarmStart
@@ -120,9 +121,12 @@ class StageRecipe:
         return self.own.batch_size or self.recipe.train.batch_size
 
     def batches(
-        self, task: Task, data: Dataset, device: torch.device, *, shared: bool
+        self, task: Task, data: Dataset, device: torch.device, job: Job | None = None
     ) -> OrderedBatches:
-        """Return the data in batches, in order, for evaluation and inference."""
+        """Return the data in batches, in order, for evaluation and inference.
+
+        With a ``job``, ``Batches.map`` divides the batches among its ranks.
+        """
         train = self.recipe.train
         return OrderedBatches(
             task=task,
@@ -131,7 +135,7 @@ class StageRecipe:
             device=device,
             seed=self.recipe.seed,
             workers=train.workers,
-            shared=shared,
+            job=job,
         )
 
     def sampler(self, samples: int) -> StepSampler:

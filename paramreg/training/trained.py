@@ -75,7 +75,7 @@ class TrainedModel:
         return data
 
     def _batches(self, data: Dataset) -> OrderedBatches:
-        return self._stage.batches(self.task, data, self._device, shared=False)
+        return self._stage.batches(self.task, data, self._device)
 
     def _apply(self, hook: Callable, check: Callable, data: Dataset) -> Iterator[Any]:
         precision = self._stage.recipe.precision

@@ -14,11 +14,12 @@ from paramreg.errors import ConfigError
 from paramreg.schedules import Real, is_open_ended
 from paramreg.training import checkpoints, events
 from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 from paramreg.training.inputs.datasets import open_data
 from paramreg.training.inputs.streams import size_of
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.loop.run import Run
-from paramreg.training.loop.stopping import sharing_errors
+from paramreg.training.loop.stopping import Interrupted
 from paramreg.training.models import building
 from paramreg.training.outputs import folder
 from paramreg.training.outputs.reporting import Reporter
@@ -87,18 +88,17 @@ class Trainer(Recipe):
         """
         if resume and self.out is None:
             raise ConfigError("There is nothing to resume from: give the Trainer an out folder.")
-        device = ranks.choose_device(self.train.device)
-        with sharing_errors(self.train.timeout), contextlib.ExitStack() as stack:
-            device = ranks.join(device, self.train.timeout)
+        job = Job(ranks.choose_device(self.train.device), self.train.timeout)
+        with job.running(clean_exits=(Interrupted,)), contextlib.ExitStack() as stack:
             report = stack.enter_context(Reporter(self.on_event, self.trackers))
             checkpoint = None
-            if self.out is not None and ranks.rank() == 0:
+            if self.out is not None and job.rank == 0:
                 stack.enter_context(folder.lock(self.out))
                 checkpoint = self._starting_point(self.out, resume, report)
-            name = ranks.from_first(checkpoint and checkpoint.name)
+            name = job.broadcast_object(checkpoint and checkpoint.name)
             if self.out is not None and name is not None:
                 checkpoint = self.out / folder.CHECKPOINTS / name
-            run = Run(self, self.out, device, report, checkpoint, allow_changed_data)
+            run = Run(self, self.out, job, report, checkpoint, allow_changed_data)
             result = run.complete()
         self.model = run.learner.model
         return result

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from paramreg.errors import ConfigError
 from paramreg.training import ranks
-from paramreg.training.distributed import joining
+from paramreg.training.distributed import environment, process_group
+from paramreg.training.distributed.job import Job
 from paramreg.training.sharded import fsdp
 
 SECONDS = datetime.timedelta(seconds=20)
@@ -19,11 +20,11 @@ SECONDS = datetime.timedelta(seconds=20)
 def test_each_attempt_has_a_name_of_its_own_whatever_earlier_ones_have_left():
     store, names = dist.HashStore(), []
     with pytest.raises(dist.DistStoreError, match="Rank 1 has not joined"):
-        joining.attempt_name(store, 0, 3, datetime.timedelta())
+        process_group.attempt_name(store, 0, 3, datetime.timedelta())
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
         for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
             names.append(
-                set(threads.map(lambda r: joining.attempt_name(store, r, 3, SECONDS), order))
+                set(threads.map(lambda r: process_group.attempt_name(store, r, 3, SECONDS), order))
             )
     assert [len(agreed) for agreed in names] == [1, 1, 1]
     assert len(set.union(*names)) == 3
@@ -43,11 +44,12 @@ def device_of(rank, name, visible, *, launched=True, current=0):
         gpus = types.SimpleNamespace(
             get_device_properties=lambda gpu: types.SimpleNamespace(uuid=visible[rank][gpu.index])
         )
-        job = {"rank": lambda: rank, "world_size": lambda: 2, "_joined": lambda: True}
+        job = {"rank": lambda: rank, "world_size": lambda: 2, "has_process_group": lambda: True}
         with (
             mock.patch.dict("os.environ", {k: str(v) for k, v in variables.items() if launched}),
             mock.patch.multiple(torch.accelerator, **accelerator),
-            mock.patch.multiple(ranks, **job, gather_objects=lambda own: chosen, _timeout=None),
+            mock.patch.multiple(environment, **job),
+            mock.patch.object(Job, "gather_objects", return_value=chosen),
             mock.patch.object(torch, "get_device_module", return_value=gpus),
             mock.patch.object(dist, "get_backend_config", return_value="cuda:nccl"),
         ):
@@ -80,17 +82,15 @@ def test_two_ranks_cannot_share_the_one_gpu():
 def test_a_rank_that_has_failed_calls_no_nccl_collective_at_exit(failed, monkeypatch):
     monkeypatch.delattr("sys.last_value", raising=False)  # pytest sets it when a test fails
     with (
-        mock.patch.object(joining, "failed", failed),
         mock.patch.object(dist, "is_initialized", return_value=True),
         mock.patch.object(dist, "destroy_process_group") as destroy,
         mock.patch.object(dist.distributed_c10d, "_abort_process_group") as abort,
     ):
-        joining._leave(torch.device("cuda"))
+        process_group.DefaultGroup(None, torch.device("cuda"), has_failed=failed).destroy()
     assert (abort.called, destroy.called) == (failed, not failed)
 
 
 def test_the_group_size_must_divide_the_ranks():
-    with mock.patch.object(ranks, "world_size", return_value=6):
-        assert [fsdp.shards_per_group(size) for size in (None, 1, 3, 8)] == [6, 1, 3, 6]
-        with pytest.raises(ConfigError, match="4, which does not divide the 6 ranks"):
-            fsdp.shards_per_group(4)
+    assert [fsdp.shards_per_group(6, size) for size in (None, 1, 3, 8)] == [6, 1, 3, 6]
+    with pytest.raises(ConfigError, match="4, which does not divide the 6 ranks"):
+        fsdp.shards_per_group(6, 4)

@@ -17,7 +17,7 @@ from paramreg.registry.tensors import is_sharded
 from paramreg.training import events
 from paramreg.training.checkpoints import catalog, contents
 from paramreg.training.checkpoints.shard_files import ShardFiles, merge
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 from paramreg.training.loop.progress import Progress
 from paramreg.training.outputs import folder
 from paramreg.training.task import Task
@@ -31,8 +31,10 @@ class Saver:
     all are on disk, rank 0 adds the index and the manifest, and gives the folder its name.
     """
 
-    def __init__(self, run: Path, keep: int, report: Callable[[events.Event], None]) -> None:
-        self._run, self._keep, self._report = run, keep, report
+    def __init__(
+        self, job: Job, run: Path, keep: int, report: Callable[[events.Event], None]
+    ) -> None:
+        self._job, self._run, self._keep, self._report = job, run, keep, report
         self._pending: concurrent.futures.Future[events.Saved] | None = None
         self._sound_frozen: set[Path] = set()
         self._has_warned = False
@@ -42,10 +44,14 @@ class Saver:
         self.wait()
         path = catalog.path_of(self._run, progress.step)
         partial = path.with_name(f".{path.name}.partial")
-        group = ranks.host_group("saving") if ranks.world_size() > 1 else None
+        group = self._job.cpu_group("saving") if self._job.world_size > 1 else None
         state = contents.optimizer_state(optimizer)
-        with contextlib.ExitStack() as renaming, ranks.together(), folder.naming_failures(path):
-            if ranks.rank() == 0:
+        with (
+            contextlib.ExitStack() as renaming,
+            self._job.failing_together(),
+            folder.naming_failures(path),
+        ):
+            if self._job.rank == 0:
                 renaming.enter_context(folder.replacing(path)).mkdir()
                 _write_task_files(task, partial / folder.TASK_FILES)
                 plain = {"progress": attrs.asdict(progress), "optimizer": state.plain}
@@ -54,7 +60,7 @@ class Saver:
             own = ShardFiles(
                 partial, optimizer.registry, state.tensors, is_shared, self._sound_frozen
             )
-            ranks.gather_objects(None)  # raises if another rank has failed to write
+            self._job.gather_objects(None)  # raises if another rank has failed to write
             commit = renaming.pop_all()
         thread = concurrent.futures.ThreadPoolExecutor(1, "paramreg-save")
         saved = events.Saved(step=progress.step, path=path)
@@ -65,8 +71,8 @@ class Saver:
         """Whether every rank that has shards to write sees the folder that rank 0 has made."""
         if not any(is_sharded(info.param) for info in registry):
             return True
-        ranks.gather_objects(None)
-        is_shared = all(ranks.gather_objects(partial.is_dir()))
+        self._job.gather_objects(None)
+        is_shared = all(self._job.gather_objects(partial.is_dir()))
         if not is_shared and not self._has_warned:
             text = (
                 f"Not all ranks see {self._run}, so checkpoints go through rank 0, and training "
@@ -89,10 +95,10 @@ class Saver:
         def write() -> None:
             with commit:
                 written = merge(_on_all_ranks(own.finish, saved.path, group))
-                if ranks.rank() == 0:
+                if self._job.rank == 0:
                     partial = saved.path.with_name(f".{saved.path.name}.partial")
                     catalog.seal(partial, saved.step, written.index, written.sha256)
-            if ranks.rank() == 0:
+            if self._job.rank == 0:
                 catalog.prune(self._run, self._keep, best_step)
 
         # No rank may leave before rank 0 is done, or the launcher would end that one.
@@ -124,7 +130,7 @@ def _on_all_ranks(action: Callable[[], Any], path: Path, group: Any) -> list[Any
             own = action()
     except CheckpointError as error:
         own = error
-    results = [own] * ranks.world_size()
+    results = [own] * (1 if group is None else group.size())
     if group is not None:
         dist.all_gather_object(results, own, group=group)
     for result in (own, *results):
@@ -138,9 +144,9 @@ def _write_task_files(task: Task, path: Path) -> None:
     task.save(path)
 
 
-def write_final(run: Path, task: Task, registry: Registry) -> None:
+def write_final(job: Job, run: Path, task: Task, registry: Registry) -> None:
     """Write the task's files and the weights of a finished run. Every rank calls this."""
-    if ranks.rank() == 0:
+    if job.rank == 0:
         with folder.replacing(run / folder.TASK_FILES) as partial:
             _write_task_files(task, partial)
         with folder.replacing(run / folder.WEIGHTS) as partial:

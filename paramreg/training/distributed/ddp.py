@@ -9,7 +9,7 @@ from paramreg.errors import TrainingError
 from paramreg.optim import RegistryOptimizer
 from paramreg.optim.for_trainers import share_matrix_work
 from paramreg.registry import ParamInfo
-from paramreg.training.distributed import collectives, ranks
+from paramreg.training.distributed import collectives
 from paramreg.training.distributed.strategy import Anchor, Parallel
 
 
@@ -41,7 +41,9 @@ class Replicated(Parallel):
     def _wrap(self, loss: Tensor | None) -> DistributedDataParallel:
         trainable = [info for info in self.registry if info.trainable]
         tables = _sparse_tables(loss)
-        found = ranks.gather_objects({info.name for info in trainable if id(info.param) in tables})
+        found = self.job.gather_objects(
+            {info.name for info in trainable if id(info.param) in tables}
+        )
         sparse = set().union(*found)
         self._carried: list[ParamInfo] = []
         self._others: list[ParamInfo] = []
@@ -61,7 +63,9 @@ class Replicated(Parallel):
         )
 
     def end_step(self, numbers: list[float]) -> list[list[float]]:
-        gathered = ranks.gather_numbers([*numbers, *map(collectives.gradient_layout, self._others)])
+        gathered = self.job.gather_numbers(
+            [*numbers, *map(collectives.gradient_layout, self._others)]
+        )
         layouts = zip(*(map(int, row[len(numbers) :]) for row in gathered), strict=True)
         collectives.average_gradients(self._others, list(layouts))
         self._sync_computed()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from paramreg.optim import RegistryOptimizer
 from paramreg.registry import Registry
 from paramreg.training.distributed import collectives
+from paramreg.training.distributed.job import Job
 
 
 class Strategy:
@@ -20,8 +22,10 @@ class Strategy:
     each gradient is the mean of the ranks' gradients, or None if no rank had one.
     """
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        self.model, self.device = model, device
+    mesh: Any = None  # the device mesh, if the model is sharded
+
+    def __init__(self, model: nn.Module, job: Job) -> None:
+        self.model, self.job, self.device = model, job, job.device
         self.registry = Registry.from_module(model)
 
     def begin_step(self) -> None:
@@ -55,8 +59,8 @@ class Strategy:
 class Parallel(Strategy):
     """Several ranks, which start from rank 0's values and keep their computed parameters equal."""
 
-    def __init__(self, model: nn.Module, device: torch.device) -> None:
-        super().__init__(model, device)
+    def __init__(self, model: nn.Module, job: Job) -> None:
+        super().__init__(model, job)
         self.registry.refresh()
         replicated = [info for info in self.registry if not info.param.is_meta]
         collectives.broadcast(tensor for info in replicated for tensor in info.value.tensors())

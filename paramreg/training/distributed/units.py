@@ -41,6 +41,13 @@ def find_units(model: nn.Module, patterns: Sequence[str], key: str) -> dict[str,
     return {name: module for name, module in modules.items() if name in chosen}
 
 
+def unit_names(model: nn.Module, patterns: Sequence[str] | None) -> list[str]:
+    """Return the names of the units to shard by, given the setting ``train.shard.units``."""
+    if patterns is None:
+        return default_units(model)
+    return list(find_units(model, patterns, "train.shard.units"))
+
+
 def find_modules(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     """Return the modules with exactly these names."""
     return [module for name, module in _submodules(model) if name in names]

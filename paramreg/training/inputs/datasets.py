@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from paramreg.data import file_lists
 from paramreg.errors import ConfigError, DataError
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 from paramreg.training.inputs.streams import is_stream
 from paramreg.training.loop.hooks import wrong_return
 from paramreg.training.loop.progress import Progress
@@ -106,15 +106,15 @@ def _named(files: Files | None, name: str = "train") -> str:
     return str(files) if isinstance(files, Path) else f"data.{name}"
 
 
-def check_fingerprints(data: Data, progress: Progress, allow_changes: bool) -> None:
+def check_fingerprints(data: Data, progress: Progress, allow_changes: bool, job: Job) -> None:
     """Note the content of the files that decide a run, and refuse to resume with other content."""
     files = {"train": data.train, "validation": data.validation}
     now = {}
-    with ranks.together():
-        if ranks.rank() == 0:
+    with job.failing_together():
+        if job.rank == 0:
             now = {name: file_lists.fingerprint(paths) for name, paths in files.items() if paths}
     # A missing file has no fingerprint. Opening it gives the better message.
-    now = {name: digest for name, digest in ranks.from_first(now).items() if digest}
+    now = {name: digest for name, digest in job.broadcast_object(now).items() if digest}
     changed = [name for name in now if progress.fingerprints.get(name, now[name]) != now[name]]
     if "validation" in changed and (allow_changes or progress.best_step is None):
         changed.remove("validation")

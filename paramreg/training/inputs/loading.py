@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from paramreg.data.samplers import StepSampler, share
 from paramreg.errors import DataError, ParamregError
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 from paramreg.training.inputs.streams import Position, StreamSampler, in_lists, is_stream, size_of
 from paramreg.training.loop.randomness import fingerprint, seed_all
 from paramreg.training.loop.stopping import STOP_SIGNALS
@@ -102,9 +102,9 @@ class StepSource:
     data: Dataset
     accumulation: int
     position: tuple[int, ...]
-    # Read here, since a loader worker is no member of the job.
-    rank: int = attrs.field(factory=ranks.rank)
-    world_size: int = attrs.field(factory=ranks.world_size)
+    # Not the job itself, which cannot be sent to a loader worker.
+    rank: int
+    world_size: int
 
     def indexed(
         self, sampler: StepSampler, steps: range, workers: int
@@ -113,18 +113,18 @@ class StepSource:
         return load(functools.partial(self._indexed_step, sampler), steps, workers)
 
     def streamed(
-        self, sampler: StreamSampler, start: Position, steps: range, workers: int
+        self, sampler: StreamSampler, start: Position, steps: range, workers: int, job: Job
     ) -> Generator[StepData, None, None]:
         """The steps' data out of a stream. This process reads it, and the workers collate."""
 
         def jobs() -> Iterator[Any]:
             for step, (samples, after) in zip(steps, batches, strict=False):
                 if step == steps[0] and self.world_size > 1:
-                    _require_same_on_all_ranks(samples)
+                    _require_same_on_all_ranks(samples, job)
                 own = {index: samples[index] for index in self._own(range(len(samples)))}
-                job = own, len(samples), step, after
+                work = own, len(samples), step, after
                 # As bytes, since the loader's queue would open a file for each tensor.
-                yield pickle.dumps(job) if workers else job
+                yield pickle.dumps(work) if workers else work
 
         with closing(sampler.batches(self.data, start)) as batches:
             yield from load(attrs.evolve(self, data=())._streamed_step, jobs(), workers)
@@ -148,10 +148,10 @@ class StepSource:
         ]
 
 
-def _require_same_on_all_ranks(samples: list[Any]) -> None:
+def _require_same_on_all_ranks(samples: list[Any], job: Job) -> None:
     """A stream that divides itself among the ranks would be divided twice, and lose samples."""
     text = json.dumps(json_safe(samples), skipkeys=True, default=lambda value: type(value).__name__)
-    if len(set(ranks.gather_objects(zlib.crc32(text.encode())))) > 1:
+    if len(set(job.gather_objects(zlib.crc32(text.encode())))) > 1:
         raise DataError(
             "The training stream yields other samples on each rank. Let it yield all of them on "
             "every rank, in one order: the trainer gives each rank its share.",
@@ -203,7 +203,7 @@ def load(
 
 @attrs.frozen(kw_only=True)
 class OrderedBatches:
-    """The ``Batches`` that tasks are given. ``shared`` says that every rank has the same."""
+    """The ``Batches`` that tasks are given. ``map`` divides them among the ranks of ``job``."""
 
     task: Task
     data: Dataset
@@ -211,7 +211,7 @@ class OrderedBatches:
     device: torch.device
     seed: int
     workers: int
-    shared: bool
+    job: Job | None
 
     def __len__(self) -> int:
         return -(-size_of(self.data) // self.batch_size)
@@ -220,10 +220,10 @@ class OrderedBatches:
         return (batch for batch, _ in self.counted())
 
     def map(self, function: Callable[[Any], Result]) -> list[Result]:
-        rank, size = (ranks.rank(), ranks.world_size()) if self.shared else (0, 1)
+        rank, size = (self.job.rank, self.job.world_size) if self.job else (0, 1)
         with closing(self.counted(rank, size)) as batches:
             own = [map_tensors(lambda t: t.detach().cpu(), function(batch)) for batch, _ in batches]
-        by_rank = ranks.gather_objects(own) if self.shared else [own]
+        by_rank = self.job.gather_objects(own) if self.job else [own]
         return [by_rank[number % size][number // size] for number in range(sum(map(len, by_rank)))]
 
     def counted(self, first: int = 0, stride: int = 1) -> Generator[MicroBatch, None, None]:
@@ -233,7 +233,8 @@ class OrderedBatches:
             own = itertools.islice(enumerate(lists), first, None, stride)
             batches = (self._collate(number, samples) for number, samples in own)
         else:
-            batches = load(self._fetch, range(first, len(self), stride), self.workers)
+            fetch_batch = attrs.evolve(self, job=None)._fetch  # a worker cannot be sent the job
+            batches = load(fetch_batch, range(first, len(self), stride), self.workers)
         with closing(batches):
             for number, (batch, samples) in zip(itertools.count(first, stride), batches):
                 seed_all("evaluation", self.seed, number, device=self.device)

@@ -15,7 +15,7 @@ from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
 from paramreg.registry.growth import fresh_values
 from paramreg.training import checkpoints, events
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job, can_communicate_after
 from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.inputs import datasets, streams
 from paramreg.training.inputs.loading import StepData, StepSource
@@ -49,22 +49,25 @@ class Run:
         self,
         recipe: Recipe,
         out: Path | None,
-        device: torch.device,
+        job: Job,
         report: Reporter,
         checkpoint: Path | None,
         allow_changed_data: bool,
     ) -> None:
-        self.recipe, self.out, self.device, self.report = recipe, out, device, report
+        self.recipe, self.out, self.job, self.report = recipe, out, job, report
+        self.device = job.device
         self.stages = stages_of(recipe)
         self.progress = checkpoints.read_progress(checkpoint) if checkpoint else Progress(samples=0)
-        self._files = out if ranks.rank() == 0 else None
+        self._files = out if job.rank == 0 else None
         self._log: RunLog | None = None
-        self._stop = StopRequest()
+        self._stop = StopRequest(job)
         self._began = time.monotonic()
         self._is_ending = False  # an event handler has ended the run
         self._best_values: dict[str, torch.Tensor] = {}  # only without a folder
         self._saver = (
-            None if out is None else checkpoints.Saver(out, recipe.train.keep_checkpoints, report)
+            None
+            if out is None
+            else checkpoints.Saver(job, out, recipe.train.keep_checkpoints, report)
         )
         if self.progress.stage >= len(self.stages):
             raise CheckpointError(
@@ -73,14 +76,14 @@ class Run:
                 key="stages",
             )
 
-        datasets.check_fingerprints(recipe.data, self.progress, allow_changed_data)
+        datasets.check_fingerprints(recipe.data, self.progress, allow_changed_data, job)
         self.task = self.stage.task(recipe.task)
         if checkpoint is not None:
             self.task.restore(checkpoint / folder.TASK_FILES)
         self._open_data()
         with streams.rewinding(self.data.train):
             strategy = building.first_strategy(
-                self.stage, self.task, self.data.train, device, report, resuming=bool(checkpoint)
+                self.stage, self.task, self.data.train, job, report, resuming=bool(checkpoint)
             )
         self._set_up_stage(strategy)
         if checkpoint is not None:
@@ -184,7 +187,7 @@ class Run:
                 parameters=sum(info.param.numel() for info in registry if not info.computed),
                 trainable=sum(info.param.numel() for info in registry if info.trainable),
                 device=str(self.device),
-                ranks=ranks.world_size(),
+                ranks=self.job.world_size,
                 out=self.out,
             )
         )
@@ -207,12 +210,14 @@ class Run:
             data=self.data.train,
             accumulation=train.accumulation,
             position=(self.recipe.seed, stage.index),
+            rank=self.job.rank,
+            world_size=self.job.world_size,
         )
         first = progress.stage_first_step
         steps = range(progress.step - first, self.stage_end - first)
         if streams.is_stream(self.data.train):
             start = streams.Position(*progress.stream or ())
-            return source.streamed(stage.stream_sampler(), start, steps, train.workers)
+            return source.streamed(stage.stream_sampler(), start, steps, train.workers, self.job)
         return source.indexed(stage.sampler(len(self.data.train)), steps, train.workers)
 
     def _step(self, data: StepData, hyperparameters: Hyperparameters) -> None:
@@ -220,7 +225,7 @@ class Run:
         asked_to_end = self.report.stop_reason is not None
         scheduled = hyperparameters.read()
         is_probed = self._is_due(max(50, self.total_steps // 20), progress.step + 1)
-        probe = Probe(self.learner.optimizer.registry) if is_probed else None
+        probe = Probe(self.learner.optimizer.registry, self.job) if is_probed else None
         gradients = self.learner.gradients(data, progress, self._stop, asked_to_end)
         self._check_loss(gradients.loss)
         progress.count_step(data.samples, data.stream, gradients.loss)
@@ -243,7 +248,7 @@ class Run:
             )
         )
         # Other ranks hear of a handler's wish with the next step's numbers, which costs nothing.
-        if gradients.asked_to_end or (ranks.world_size() == 1 and self.report.stop_reason):
+        if gradients.asked_to_end or (self.job.world_size == 1 and self.report.stop_reason):
             self._end_run()
         if self.data.watched is not None and self._is_due(train.eval_every, progress.step):
             record["eval"] = self._evaluate_step(record, seconds)
@@ -265,10 +270,10 @@ class Run:
         try:
             self.scorer.evaluate()
         except Exception as error:
-            if ranks.can_communicate_after(error):
+            if can_communicate_after(error):
                 self._rescue(record, seconds)
             raise
-        if ranks.from_first(self.report.stop_reason is not None):
+        if self.job.broadcast_object(self.report.stop_reason is not None):
             self._end_run()
         if progress.is_out_of_patience(train):
             self._end_stage(
@@ -310,7 +315,7 @@ class Run:
         progress.bad_losses = 0 if loss is None or math.isfinite(loss) else progress.bad_losses + 1
         tolerated = TOLERATED_BAD_LOSSES if self.recipe.precision.loss_scale else 0
         if progress.bad_losses > tolerated:
-            cause = diagnose_bad_loss(self.learner.optimizer.registry)
+            cause = diagnose_bad_loss(self.learner.optimizer.registry, self.job)
             raise self._diverged(f"The loss is {loss} at step {progress.step + 1}. {cause}")
 
     def _diverged(self, what: str) -> TrainingError:
@@ -322,7 +327,7 @@ class Run:
 
     def _save(self, *, wait: bool) -> None:
         progress, optimizer = self.progress, self.learner.optimizer
-        if name := first_bad_value(optimizer.registry):
+        if name := first_bad_value(optimizer.registry, self.job):
             raise self._diverged(f"After step {progress.step}, {name!r} is not finite.")
         if self._saver is None:
             return
@@ -336,7 +341,7 @@ class Run:
         model, strategy = self.learner.model, self.learner.strategy
         result = self.scorer.conclude()
         if self.out is not None:
-            checkpoints.write_final(self.out, self.task, strategy.registry)
+            checkpoints.write_final(self.job, self.out, self.task, strategy.registry)
         if self._files is not None:
             folder.write_json(self._files / folder.RESULT, json_safe(result))  # last: it says done
         seed_all("closing", self.recipe.seed, device=self.device)
@@ -344,5 +349,5 @@ class Run:
             text = self.task.closing_text(model)
         strategy.finish(self.out and self.out / folder.WEIGHTS)
         self.report(events.Finished(result=result, closing_text=text))
-        ranks.gather_numbers([0])  # so that the files are there for whichever rank returns first
+        self.job.barrier()  # so that the files are there for whichever rank returns first
         return result

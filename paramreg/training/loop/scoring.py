@@ -8,7 +8,6 @@ from torch import Tensor
 
 from paramreg.errors import ConfigError
 from paramreg.training import events
-from paramreg.training.distributed import ranks
 from paramreg.training.inputs.datasets import Splits
 from paramreg.training.loop import final_weights
 from paramreg.training.loop.directions import usual_direction
@@ -57,7 +56,7 @@ class Scorer:
         """Measure the validation data, or else the test data, and note if it is the best yet."""
         progress, train = self.progress, self.stage.recipe.train
         assert self.data.watched is not None
-        with self.learner.optimizer.averaged(), ranks.together():
+        with self.learner.optimizer.averaged(), self.learner.strategy.job.failing_together():
             progress.note_metrics(self._measure(self.data.watched), train)
             is_best = progress.best_step == progress.step
             if is_best and train.final_weights == "best" and self.out is None:
@@ -69,7 +68,7 @@ class Scorer:
         """Give the model its final weights, score the test data if it was spared, and sum up."""
         step, metrics = self._settle_weights()
         if self.data.validation is not None and self.data.test is not None:
-            with ranks.together():
+            with self.learner.strategy.job.failing_together():
                 test = self._measure(self.data.test)
                 self.report(events.Evaluated(step=step, metrics=test, final=True))
             metrics = test | {f"validation_{name}": value for name, value in metrics.items()}
@@ -94,8 +93,8 @@ class Scorer:
         return step, progress.best_metrics or self._measure(self.data.watched)
 
     def _measure(self, data: Dataset) -> dict[str, float]:
-        learner = self.learner
-        batches = self.stage.batches(learner.task, data, learner.strategy.device, shared=True)
+        learner, job = self.learner, self.learner.strategy.job
+        batches = self.stage.batches(learner.task, data, job.device, job)
         with learner.strategy.inference():
             metrics = measure(learner.model, batches, self.stage.recipe.precision)
-        return ranks.from_first(metrics)
+        return job.broadcast_object(metrics)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from paramreg.errors import ConfigError
 from paramreg.optim import RegistryOptimizer
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.inputs.loading import MicroBatch, StepData, to_device
 from paramreg.training.loop import hooks
@@ -46,7 +46,7 @@ class Learner:
     loss: Callable[..., Any]  # the task's, or a compiled form of it
 
     def __attrs_post_init__(self) -> None:
-        if self.recipe.train.update_in_backward and ranks.world_size() > 1:
+        if self.recipe.train.update_in_backward and self.strategy.job.world_size > 1:
             raise ConfigError(
                 "train.update_in_backward works in one process only. Set it to false; with "
                 "train.strategy: fsdp, a rank holds only its share of the gradients.",
@@ -61,7 +61,8 @@ class Learner:
         The count of terms is known only at the end. So each sum is divided by an estimate, which
         keeps half-precision gradients in range, and the optimizer corrects it at no cost.
         """
-        rank, world_size, device = ranks.rank(), ranks.world_size(), self.strategy.device
+        job = self.strategy.job
+        rank, world_size, device = job.rank, job.world_size, job.device
         self.strategy.begin_step()
         sums, count, learns, applied = [], 0.0, False, False
         extras: list[tuple[float, Mapping[str, Any]]] = []
@@ -71,7 +72,7 @@ class Learner:
             first = progress.terms_per_sample is None
             total, terms, logged = self._loss(batch, first=first) if samples else (None, 0.0, {})
             if progress.terms_per_sample is None:
-                all_terms, all_samples = _totals(ranks.gather_numbers([terms, samples]))
+                all_terms, all_samples = _totals(job.gather_numbers([terms, samples]))
                 progress.terms_per_sample = all_terms / all_samples or 1.0
             estimate = progress.terms_per_sample * data.samples
             loss = None
@@ -99,7 +100,7 @@ class Learner:
                 f"The loss of {type(self.task).__name__} depends on no trainable parameter. "
                 "Unfreeze some, and do not detach the loss."
             )
-        means = _weighted_means(extras) if loggers else {}
+        means = _weighted_means(extras, job) if loggers else {}
         return Gradients(
             loss_sum / count, estimate / count, stop_signal, bool(enders), means, applied
         )
@@ -153,11 +154,11 @@ class Learner:
         return hooks.Loss(total, count, detached)
 
 
-def _weighted_means(own: list[tuple[float, Mapping[str, Any]]]) -> dict[str, float]:
+def _weighted_means(own: list[tuple[float, Mapping[str, Any]]], job: Job) -> dict[str, float]:
     """The mean of each logged value over all micro-batches and ranks, weighted by their terms."""
     plain = [(name, terms, float(value)) for terms, logged in own for name, value in logged.items()]
     sums: dict[str, tuple[float, float]] = {}
-    for by_one_rank in ranks.gather_objects(plain):
+    for by_one_rank in job.gather_objects(plain):
         for name, terms, value in by_one_rank:
             total, weight = sums.get(name, (0.0, 0.0))
             sums[name] = total + terms * value, weight + terms

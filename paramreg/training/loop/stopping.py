@@ -7,11 +7,9 @@ import threading
 from collections.abc import Iterator
 
 from paramreg.errors import TrainingError
-from paramreg.training.distributed import joining, ranks
-from paramreg.training.distributed.ranks import PeerLost
+from paramreg.training.distributed.job import Job, PeerLost
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_runs = 0  # a script may go on to another run after one has failed
 
 
 class Interrupted(TrainingError):
@@ -25,7 +23,8 @@ class Interrupted(TrainingError):
 class StopRequest:
     """Turns SIGINT and SIGTERM into a request to save and stop after the current step."""
 
-    def __init__(self) -> None:
+    def __init__(self, job: Job) -> None:
+        self._job = job
         self._signal = 0
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
@@ -37,7 +36,7 @@ class StopRequest:
 
     def _handle(self, number: int, frame: object) -> None:
         # When a job fails, the launcher sends SIGTERM to the rest, which can no longer save.
-        if failure := first_error():
+        if failure := self._job.first_error():
             raise PeerLost(failure)
         if number == self._signal == signal.SIGINT:
             raise KeyboardInterrupt
@@ -52,49 +51,3 @@ class StopRequest:
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-
-def _error_key() -> str:
-    return f"paramreg/first_error/{_runs}"
-
-
-def first_error() -> str | None:
-    """Return the error message of the first rank that failed, or None."""
-    with contextlib.suppress(RuntimeError):  # the store may have gone with its host
-        if ranks.store is not None and ranks.store.check([_error_key()]):
-            return ranks.store.get(_error_key()).decode()
-    return None
-
-
-@contextlib.contextmanager
-def sharing_errors(timeout: float) -> Iterator[None]:
-    """Tell the other ranks of an error here, and turn a broken collective into ``PeerLost``."""
-    global _runs
-    _runs += 1
-    was_in_fit, ranks.in_fit = ranks.in_fit, True
-    try:
-        yield
-    except Interrupted:
-        raise
-    except (KeyboardInterrupt, SystemExit):
-        joining.failed = True
-        raise
-    except Exception as error:
-        if ranks.world_size() == 1:
-            raise
-        joining.failed = True
-        lost = ranks.is_lost_contact(error)
-        said = ranks.describe_failure(error)
-        if lost:
-            said = first_error() or (
-                f"Rank {ranks.rank()} lost contact with another rank, which died or did not answer "
-                f"within train.timeout ({timeout:g} s): {error}"
-            )
-        with contextlib.suppress(RuntimeError):
-            if ranks.store is not None:
-                ranks.store.compare_set(_error_key(), "", said)
-        if lost:
-            raise PeerLost(said) from None
-        raise
-    finally:
-        ranks.in_fit = was_in_fit

@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import functools
 import glob
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,25 +13,22 @@ from torch import nn
 from paramreg.optim.explain import describe
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.growth import inherit_values
-from paramreg.registry.registry import require_shapes
 from paramreg.registry.tensors import HALF_DTYPES
 from paramreg.training import events
-from paramreg.training.distributed import ranks
 from paramreg.training.distributed.ddp import Replicated
+from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.strategy import Strategy
-from paramreg.training.distributed.units import default_units, find_units
+from paramreg.training.distributed.units import unit_names
 from paramreg.training.loop.hooks import checked_model
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.models import memory
 from paramreg.training.models.warm_start import selected, warm_start
 from paramreg.training.recipe import StageRecipe
 from paramreg.training.settings import Precision
-from paramreg.training.sharded.deferred import DeferredBuild
-from paramreg.training.sharded.fsdp import Sharded, make_mesh, shards_per_group
-from paramreg.training.sharded.placement import take_rows
 from paramreg.training.task import Dataset, Task
 
-NOTICED_BYTES = 1 << 20
+if TYPE_CHECKING:
+    from paramreg.training.sharded.building import ShardedBuild
 
 
 def build(stage: StageRecipe, task: Task, train_data: Dataset | None) -> nn.Module:
@@ -68,13 +66,12 @@ def _build_checked(
     task: Task,
     train_data: Dataset | None,
     device: torch.device,
+    shards: int,
     around: Callable[[], contextlib.AbstractContextManager],
 ) -> nn.Module:
     """Build a model within ``around()``. A large one is first checked against the memory."""
     with contextlib.suppress(memory.LargeBuild), around(), memory.stop_when_large():
         return build(stage, task, train_data)
-    train = stage.recipe.train
-    shards = shards_per_group(train.shard.group_size) if _is_sharded(stage) else 1
     with memory.weights_within(memory.limit(torch.device("cpu")) * shards):
         outline = _build_on_meta(stage, task, train_data)
     if outline is not None:
@@ -119,20 +116,20 @@ def first_strategy(
     stage: StageRecipe,
     task: Task,
     train_data: Dataset,
-    device: torch.device,
+    job: Job,
     report: Callable[[events.Event], None],
     *,
     resuming: bool,
 ) -> Strategy:
     """Build the model that a run starts or resumes with, and return the strategy that holds it."""
     sources = () if resuming else stage.recipe.warm_start
-    if not _is_sharded(stage):
-        model = _build_checked(stage, task, train_data, device, contextlib.nullcontext)
+    if stage.recipe.train.strategy != "fsdp" or job.world_size == 1:
+        model = _build_checked(stage, task, train_data, job.device, 1, contextlib.nullcontext)
         warm_start(Registry.from_module(model), sources, task, report)
-        return _replicate(stage, model, device)
-    mesh, deferred = make_mesh(device, stage.recipe.train.shard.group_size), DeferredBuild()
-    model = _build_checked(stage, task, train_data, device, deferred.recording)
-    strategy = _shard(stage, model, deferred, device, mesh, report)
+        return _replicate(stage, model, job)
+    sharded = _sharded_build(stage, job, report)
+    model = _build_checked(stage, task, train_data, job.device, sharded.shards, sharded.recording)
+    strategy = sharded.shard(model, functools.partial(_cast_to_train, stage))
     warm_start(strategy.registry, sources, task, report)
     return strategy
 
@@ -147,69 +144,42 @@ def next_strategy(
     grow: bool,
 ) -> Strategy:
     """Hand the model on to the next stage, through ``Task.grow`` if ``grow`` is set."""
-    if isinstance(earlier, Sharded) and not grow:
+    if earlier.mesh is not None and not grow:
         return earlier
-    model, device, deferred = earlier.model, earlier.device, DeferredBuild()
+    model, job, cast_model = earlier.model, earlier.job, functools.partial(_cast_to_train, stage)
+    sharded = None if earlier.mesh is None else _sharded_build(stage, job, report, earlier.mesh)
     if grow:
-        seed_all("grow", stage.recipe.seed, stage.index, device=device)
-    if isinstance(earlier, Sharded) and type(task).grow is Task.grow:
-        # What ``Task.grow`` does, shard by shard.
-        with deferred.recording():
+        seed_all("grow", stage.recipe.seed, stage.index, device=job.device)
+    if sharded is not None and type(task).grow is Task.grow:
+        # This does what ``Task.grow`` does, but on shards.
+        with sharded.recording():
             model = checked_model(task.build_model(train_data), task, "build_model")
-        grown = _shard(stage, model, deferred, device, earlier.mesh, report)
+        grown = sharded.shard(model, cast_model)
         inherit_values(grown.registry, earlier.registry)
         return grown
 
     earlier.release()
     if grow:
-        batches = stage.batches(task, train_data, device, shared=True)
+        batches = stage.batches(task, train_data, job.device, job)
         model = checked_model(task.grow(model.eval(), train_data, batches), task, "grow")
-    if isinstance(earlier, Sharded):
-        return _shard(stage, model, deferred, device, earlier.mesh, report, made_by="grow")
-    return _replicate(stage, model, device)
+    if sharded is not None:
+        return sharded.shard(model, cast_model, made_by="grow")
+    return _replicate(stage, model, job)
 
 
-def _is_sharded(stage: StageRecipe) -> bool:
-    return stage.recipe.train.strategy == "fsdp" and ranks.world_size() > 1
-
-
-def _replicate(stage: StageRecipe, model: nn.Module, device: torch.device) -> Strategy:
-    if stage.recipe.train.strategy == "fsdp":
-        _unit_names(stage, model)  # a mistake shows in a trial on one process
-    _cast_to_train(stage, model.to(device))
+def _replicate(stage: StageRecipe, model: nn.Module, job: Job) -> Strategy:
+    train = stage.recipe.train
+    if train.strategy == "fsdp":
+        unit_names(model, train.shard.units)  # so that a trial in one process finds a wrong name
+    _cast_to_train(stage, model.to(job.device))
     flatten_recurrent_weights(model)
-    return (Strategy if ranks.world_size() == 1 else Replicated)(model, device)
+    return (Strategy if job.world_size == 1 else Replicated)(model, job)
 
 
-def _unit_names(stage: StageRecipe, model: nn.Module) -> list[str]:
-    patterns = stage.recipe.train.shard.units
-    if patterns is None:
-        return default_units(model)
-    return list(find_units(model, patterns, "train.shard.units"))
+def _sharded_build(
+    stage: StageRecipe, job: Job, report: Callable[[events.Event], None], mesh: Any = None
+) -> "ShardedBuild":
+    # Imported here, so that a run without sharding loads neither that package nor torch's FSDP.
+    from paramreg.training.sharded.building import ShardedBuild
 
-
-def _shard(
-    stage: StageRecipe,
-    model: nn.Module,
-    deferred: DeferredBuild,
-    device: torch.device,
-    mesh: Any,
-    report: Callable[[events.Event], None],
-    made_by: str = "build_model",
-) -> Sharded:
-    require_shapes(Registry.from_module(model))
-    units = _unit_names(stage, model)
-    rows, held = take_rows(model, deferred, mesh, device)
-    if held >= NOTICED_BYTES:
-        remedy = (
-            "" if made_by == "grow" else " Make them with torch's operations, or by a warm_start."
-        )
-        text = (
-            f"Each rank has held {held / 1e6:,.0f} MB of full parameters for the task's {made_by}, "
-            f"since their values could not be deferred. They are sharded now.{remedy}"
-        )
-        report(events.Notice(text=text, warning=True))
-    _cast_to_train(stage, model)
-    sharded = Sharded(model, device, mesh, units, rows)
-    sharded.is_compiled = stage.recipe.train.compile
-    return sharded
+    return ShardedBuild(stage.recipe.train, job, report, mesh)

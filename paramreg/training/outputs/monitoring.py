@@ -13,7 +13,7 @@ from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.tensors import is_sharded, local
 from paramreg.rules import RULES, Rule
 from paramreg.rules.base import parts_of
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 
 SAMPLED_ELEMENTS = 1 << 14
 
@@ -77,7 +77,8 @@ def _sample(info: ParamInfo) -> Tensor:
 class Probe:
     """Measures one step's norms and ``norm(update) / norm(weight)``. Every rank makes one first."""
 
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, job: Job) -> None:
+        self._job = job
         self._trained = [info for info in registry if info.trainable]
         self._before = {info: _sample(info).clone() for info in self._trained}
         self._norms = self._measure("weight", (info.param.detach() for info in self._trained), 1)
@@ -98,8 +99,9 @@ class Probe:
         self, name: str, tensors: Iterable[Tensor | None], factor: float
     ) -> dict[str, dict[str, float]]:
         """The norms of the tensors over all ranks, by parameter and by kind of rule."""
-        own = [square * factor * factor for square in map(_own_square, self._trained, tensors)]
-        squares = [sum(column) for column in zip(*ranks.gather_numbers(own), strict=True)]
+        scale = factor * factor / self._job.world_size
+        own = [square * scale for square in map(_own_square, self._trained, tensors)]
+        squares = [sum(column) for column in zip(*self._job.gather_numbers(own), strict=True)]
         by_rule: dict[str, float] = collections.defaultdict(float)
         by_parameter = {}
         for info, square in zip(self._trained, squares, strict=True):
@@ -128,7 +130,7 @@ def _gradient(info: ParamInfo) -> Tensor | None:
 
 
 def _own_square(info: ParamInfo, tensor: Tensor | None) -> float:
-    """This rank's part of a squared norm. Values that several ranks hold are shared among them."""
+    """Return this rank's squared norm, scaled so that the mean over ranks is the full one."""
     if tensor is None:
         return 0.0
     values, shards = local(tensor), 1
@@ -137,7 +139,7 @@ def _own_square(info: ParamInfo, tensor: Tensor | None) -> float:
         sizes = zip(spread.device_mesh.shape, spread.placements, strict=True)
         shards = math.prod(size for size, placement in sizes if not placement.is_replicate())
     norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-    return float(norm) * float(norm) * shards / ranks.world_size()
+    return float(norm) * float(norm) * shards
 
 
 def _is_finite(tensor: Tensor | None) -> bool:
@@ -149,23 +151,23 @@ def _is_finite(tensor: Tensor | None) -> bool:
     return not values.numel() or all(map(math.isfinite, torch.aminmax(values)))
 
 
-def _first_bad(infos: list[ParamInfo], tensors: Iterable[Tensor | None]) -> str | None:
+def _first_bad(infos: list[ParamInfo], tensors: Iterable[Tensor | None], job: Job) -> str | None:
     own = next((n for n, tensor in enumerate(tensors) if not _is_finite(tensor)), len(infos))
-    first = int(min(number for (number,) in ranks.gather_numbers([own])))
+    first = int(min(number for (number,) in job.gather_numbers([own])))
     return infos[first].name if first < len(infos) else None
 
 
-def first_bad_value(registry: Registry) -> str | None:
+def first_bad_value(registry: Registry, job: Job) -> str | None:
     """Return the name of the first trained parameter with NaN or infinity on any rank."""
     trained = [info for info in registry if info.trainable]
-    return _first_bad(trained, (info.param for info in trained))
+    return _first_bad(trained, (info.param for info in trained), job)
 
 
-def diagnose_bad_loss(registry: Registry) -> str:
+def diagnose_bad_loss(registry: Registry, job: Job) -> str:
     """Return a sentence that names the first value, or else gradient, that is not finite."""
     learnt = [info for info in registry if not info.computed]
-    if name := _first_bad(learnt, (info.param for info in learnt)):
+    if name := _first_bad(learnt, (info.param for info in learnt), job):
         return f"The first parameter with a value that is not finite is {name!r}."
-    if name := _first_bad(learnt, map(_gradient, learnt)):
+    if name := _first_bad(learnt, map(_gradient, learnt), job):
         return f"The first parameter with a gradient that is not finite is {name!r}."
     return "All parameters and gradients are finite, so look at the data and the loss."

@@ -14,7 +14,8 @@ from paramreg.errors import ConfigError
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import full_tensor
 from paramreg.shards import from_rows
-from paramreg.training.distributed import collectives, ranks
+from paramreg.training.distributed import collectives
+from paramreg.training.distributed.job import Job, PeerLost, can_communicate_after
 from paramreg.training.distributed.strategy import Parallel
 from paramreg.training.distributed.units import find_modules
 from paramreg.training.sharded import on_cpu
@@ -28,26 +29,27 @@ from paramreg.weights.sources import Source
 GATHERED_AT_END_BYTES = 1 << 26
 
 
-def shards_per_group(group_size: int | None) -> int:
+def shards_per_group(world_size: int, group_size: int | None) -> int:
     """Return how many ranks share one copy of the model."""
-    size = min(group_size or ranks.world_size(), ranks.world_size())
-    if ranks.world_size() % size:
+    size = min(group_size or world_size, world_size)
+    if world_size % size:
         raise ConfigError(
-            f"train.shard.group_size is {size}, which does not divide the {ranks.world_size()} "
+            f"train.shard.group_size is {size}, which does not divide the {world_size} "
             "ranks. Choose one that does, or null for all of them.",
             key="train.shard.group_size",
         )
     return size
 
 
-def make_mesh(device: torch.device, group_size: int | None) -> Any:
+def make_mesh(job: Job, group_size: int | None) -> Any:
     """Return a mesh of all ranks. Its last dimension shards, and one before that replicates."""
     from torch.distributed.device_mesh import init_device_mesh  # slow to import
 
-    size = shards_per_group(group_size)
-    sizes = {"replicate": ranks.world_size() // size} if size < ranks.world_size() else {}
+    world_size = job.world_size
+    size = shards_per_group(world_size, group_size)
+    sizes = {"replicate": world_size // size} if size < world_size else {}
     sizes["shard"] = size
-    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    mesh = init_device_mesh(job.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     # DTensor's caches keep every mesh for good, and this would keep the groups' threads with it.
     getattr(mesh, "_pg_registry", {}).clear()
     return mesh
@@ -62,7 +64,6 @@ class Sharded(Parallel):
 
     Args:
         model: Its parameters are on the meta device, apart from those with no dimensions.
-        device: This rank's.
         mesh: From ``make_mesh``.
         units: The names of modules or scopes. A parameter belongs to the innermost.
         rows: This rank's rows of each parameter's value, by name. They are taken out as used.
@@ -73,13 +74,13 @@ class Sharded(Parallel):
     def __init__(
         self,
         model: nn.Module,
-        device: torch.device,
+        job: Job,
         mesh: Any,
         units: Sequence[str],
         rows: dict[str, Tensor],
     ) -> None:
-        super().__init__(model, device)
-        self.mesh = mesh
+        super().__init__(model, job)
+        self.mesh, device = mesh, job.device
         learnt = [info for info in self.registry if not info.computed]
         self._scalars = [info for info in learnt if not info.param.ndim]
         self._tables = [ShardedTable(info, mesh, device) for info in learnt if _is_table(info)]
@@ -92,7 +93,7 @@ class Sharded(Parallel):
             (on_demand if name else resident).append(unit)
             shards.update(zip(infos, unit.shards, strict=True))
         lookups = [table.exchange for table in self._tables]
-        self._rounds = Rounds(on_demand, resident, lookups, device, mesh)
+        self._rounds = Rounds(on_demand, resident, lookups, job, mesh)
         for number, table in enumerate(self._tables):
             table.request_round = functools.partial(self._rounds.look_up, number)
 
@@ -117,11 +118,11 @@ class Sharded(Parallel):
     def end_step(self, numbers: list[float]) -> list[list[float]]:
         resident = self._rounds.resident
         self._rounds.serve_others()
-        ranks.serve_others = None
+        self.job.before_collective = None
         own: list[float] = [flag for unit in resident for flag in unit.gradient_flags()]
         own += [table.use for table in self._tables]
         own += map(collectives.gradient_layout, self._scalars)
-        gathered = ranks.gather_numbers([*numbers, *own])
+        gathered = self.job.gather_numbers([*numbers, *own])
         columns = zip(*(map(int, row[len(numbers) :]) for row in gathered), strict=True)
         for unit in resident:
             used = [max(next(columns)) for _ in unit.shards]
@@ -141,7 +142,7 @@ class Sharded(Parallel):
         try:
             yield
         except Exception as error:
-            if ranks.can_communicate_after(error) and not isinstance(error, ranks.PeerLost):
+            if can_communicate_after(error) and not isinstance(error, PeerLost):
                 self._rounds.serve_others()  # so that they get to hear of the error
             raise
         else:
@@ -171,7 +172,7 @@ class Sharded(Parallel):
                 module._parameters = GatheredOnRead(shards, own)
                 self._running.callback(module._parameters.clear)  # a registry may have seen it
                 self._running.callback(vars(module).update, _parameters=shards)
-        ranks.serve_others = self._rounds.serve_others
+        self.job.before_collective = self._rounds.serve_others
 
     def _stop_running(self) -> None:
         self.close()
@@ -180,7 +181,7 @@ class Sharded(Parallel):
         self.registry.refresh()  # a task may have asked it while the model was running
 
     def close(self) -> None:
-        ranks.serve_others = None
+        self.job.before_collective = None
         self._running.close()
 
     def _sharded(self) -> list[ParamInfo]:
@@ -199,8 +200,8 @@ class Sharded(Parallel):
     def finish(self, weights: Path | None) -> None:
         """Map a large model's parameters from the file, on the CPU, rather than gather them."""
         is_large = sum(info.param.nbytes for info in self._sharded()) > GATHERED_AT_END_BYTES
-        ranks.gather_numbers([0])  # rank 0 has written the file by the time that it gets here
-        if weights is None or not is_large or not all(ranks.gather_objects(weights.exists())):
+        self.job.barrier()  # rank 0 has written the file by the time that it gets here
+        if weights is None or not is_large or not all(self.job.gather_objects(weights.exists())):
             self.release()
             return
         source = Source(weights)

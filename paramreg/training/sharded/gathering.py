@@ -19,7 +19,7 @@ from paramreg.errors import ConfigError
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import HALF_DTYPES, local
 from paramreg.shards import from_rows
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.strategy import Anchor
 from paramreg.training.sharded import on_cpu
 
@@ -168,11 +168,12 @@ class Rounds:
         units: list[Unit],
         resident: list[Unit],
         lookups: list[Callable[[], None]],
-        device: torch.device,
+        job: Job,
         mesh: Any,
     ) -> None:
         from torch.distributed.fsdp import fully_shard
 
+        self._job, device = job, job.device
         self.units, self.resident, self._lookups = units, resident, lookups
         self._fetches_ahead = device.type != "cpu" or FETCH_AHEAD_ON_CPU
         self._heap = on_cpu.Heap(device, sum(unit.nbytes for unit in units))
@@ -231,9 +232,9 @@ class Rounds:
             wish = (wishes or {}).get(unit) or (KEEP if unit.is_in_use() else FREE)
             own += [wish, unit.has_gradients and unit is not unfinished, *unit.gradient_flags()]
         # An all-to-all takes one hop, where gloo's all-reduce goes twice round a ring.
-        sent = torch.tensor(own, dtype=torch.uint8, device="cpu").repeat(ranks.world_size(), 1)
+        sent = torch.tensor(own, dtype=torch.uint8, device="cpu").repeat(self._job.world_size, 1)
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=ranks.host_group())
+        dist.all_to_all_single(received, sent, group=self._job.cpu_group())
         answers = iter(received.amax(dim=0).tolist())
         is_asked, *tables = (next(answers) for _ in flags)
 

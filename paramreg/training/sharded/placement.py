@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.tensors import HALF_DTYPES
 from paramreg.shards import rows_of
-from paramreg.training.distributed import ranks
+from paramreg.training.distributed.job import Job
 from paramreg.training.sharded.deferred import DeferredBuild
 
 
@@ -37,9 +37,9 @@ def to_meta(model: nn.Module, infos: list[ParamInfo]) -> None:
 
 
 def take_rows(
-    model: nn.Module, build: DeferredBuild, mesh: Any, device: torch.device
+    model: nn.Module, build: DeferredBuild, mesh: Any, job: Job
 ) -> tuple[dict[str, Tensor], int]:
-    """Move the parameters to the meta device, and everything else to ``device``.
+    """Move the parameters to the meta device, and everything else to the rank's device.
 
     Returns this rank's rows of each parameter's value by name, as rank 0 has built it, and the
     bytes of parameters that the build had to hold in memory.
@@ -48,29 +48,29 @@ def take_rows(
     with build.recording():
         values = [info.full_value() for info in infos]
     held = sum(value.nbytes for value in values if build.holds_memory(value))
-    mapped = zip(*ranks.gather_objects(list(map(build.is_mapped, values))), strict=True)
+    mapped = zip(*job.gather_objects(list(map(build.is_mapped, values))), strict=True)
     to_meta(model, infos)
     rows = {
-        info.name: _own_rows(values.pop(0), build, mesh, all(on_each_rank))
+        info.name: _own_rows(values.pop(0), build, mesh, job, all(on_each_rank))
         for info, on_each_rank in zip(infos, mapped, strict=True)
     }
     build.close()
-    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+    model._apply(lambda tensor: tensor if tensor.is_meta else tensor.to(job.device))
     return rows, held
 
 
-def _own_rows(value: Tensor, build: DeferredBuild, mesh: Any, is_mapped: bool) -> Tensor:
+def _own_rows(value: Tensor, build: DeferredBuild, mesh: Any, job: Job, is_mapped: bool) -> Tensor:
     """Return this rank's rows: from the file that is mapped, or else as rank 0 makes them."""
-    own, group = rows_of(len(value), mesh), ranks.host_group()
+    own, group = rows_of(len(value), mesh), job.cpu_group()
     if is_mapped:
         return value[own].clone()
-    if ranks.rank():
+    if job.rank:
         rows = torch.empty(own.stop - own.start, *value.shape[1:], dtype=value.dtype, device="cpu")
         if rows.numel():
             dist.recv(rows.view(-1).view(torch.uint8), 0, group)
         return rows
     read, size = build.reader(value), mesh.size(mesh.ndim - 1)
-    for other in range(1, ranks.world_size()):
+    for other in range(1, job.world_size):
         rows = read(rows_of(len(value), mesh, other % size))
         if rows.numel():
             dist.send(rows.view(-1).view(torch.uint8), other, group)
