@@ -13,4 +13,7 @@ MOVED = {
     "paramreg.registry.replicas:_broadcast": "typing:cast",
     "paramreg.registry:load_weights": "paramreg.weights:load_weights",
     "paramreg.registry:save_weights": "paramreg.weights:save_weights",
+    "paramreg.tasks.image_classifier.samples:Survey": (
+        "paramreg.tasks.image_classifier.samples:ImageStatistics"
+    ),
 }

@@ -1,4 +1,4 @@
-"""Files that are derived from users' data, and their removal when they are no longer used."""
+"""The on-disk cache of files derived from users' data, and its eviction."""
 
 import contextlib
 import os
@@ -11,16 +11,17 @@ from paramreg.errors import DataError
 from paramreg.files import cache_folder, replacing
 
 _DAY = 24 * 3600
-_MOST_BYTES = 10**10
-_MOST_IDLE = 30 * _DAY
-_LEAST_IDLE = 2 * _DAY  # many systems note a read only once a day
+_MAX_BYTES = 10**10
+_MAX_IDLE = 30 * _DAY
+_MIN_IDLE = 2 * _DAY  # many file systems update the access time only once a day
 _FOLDERS = {"text": "text-v1", "rows": "rows-v1"}
 
 
-def cached_text(digest: str, pieces: Callable[[], Iterable[str]]) -> Path:
-    """Return the UTF-8 file kept under ``digest``, first writing ``pieces()`` if there is none.
+def cached_text(digest: str, chunks: Callable[[], Iterable[str]]) -> Path:
+    """Return the cached UTF-8 file for ``digest``, creating it from ``chunks()`` if needed.
 
-    The digest must determine the text, so that ranks can write the same file without a lock.
+    The same digest must always mean the same text, so that several ranks can write the file without
+    a lock.
     """
     path = cache_folder() / _FOLDERS["text"] / f"{digest}.txt"
     with contextlib.suppress(OSError):
@@ -32,13 +33,13 @@ def cached_text(digest: str, pieces: Callable[[], Iterable[str]]) -> Path:
             replacing(path) as partial,
             partial.open("x", encoding="utf-8", newline="") as file,
         ):
-            file.writelines(pieces())
+            file.writelines(chunks())
     return path
 
 
 @contextlib.contextmanager
 def writing(kind: Literal["text", "rows"]) -> Iterator[Path]:
-    """Yield one of the cache's folders, and give the remedy if writing there fails."""
+    """Yield one of the cache's folders, and turn a failed write into a ``DataError``."""
     folder = cache_folder() / _FOLDERS[kind]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -51,7 +52,7 @@ def writing(kind: Literal["text", "rows"]) -> Iterator[Path]:
 
 
 def evict() -> None:
-    """Delete files that have long been idle, and the least recently used beyond the size limit."""
+    """Delete files unused for a long time, and the least recently used ones over the size limit."""
     entries, total = [], 0
     for folder in _FOLDERS.values():
         for path in (cache_folder() / folder).glob("*"):
@@ -61,7 +62,7 @@ def evict() -> None:
                 entries.append((idle, status.st_size, path))
     for idle, size, path in sorted(entries):
         total += size
-        if idle > _MOST_IDLE or (total > _MOST_BYTES and idle > _LEAST_IDLE):
+        if idle > _MAX_IDLE or (total > _MAX_BYTES and idle > _MIN_IDLE):
             with contextlib.suppress(OSError):
                 path.unlink()
                 total -= size

@@ -1,4 +1,4 @@
-"""Numbers and categories out of a table's cells."""
+"""Parse a table's cells as numbers or as categories."""
 
 import re
 import unicodedata
@@ -12,24 +12,27 @@ from paramreg.data.columns import Column, Table
 from paramreg.data.numbers import DECIMAL_CHARACTER, DecimalMark, parse_number
 from paramreg.errors import DataError
 
-# A column's distinct values, under each decimal mark that fits all of them.
-Readings: TypeAlias = dict[DecimalMark, np.ndarray]
+# A column's distinct values, parsed once for each decimal mark that is valid for all of them.
+ValuesByMark: TypeAlias = dict[DecimalMark, np.ndarray]
 
-_WHOLE_NUMBER_WITH_ZEROS = re.compile(r"(-?\d+)[.,]00?")
-# Superscripts, subscripts, fractions and circled numbers: made plain, 2² would be 22.
-_SMALL = "\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u208e\u2150-\u215e\u2460-\u2473"
-_NUMBER_AFTER_A_DIGIT = re.compile(rf"(?<=\d)([{_SMALL}]+)")
+_INTEGER_WITH_ZERO_DECIMALS = re.compile(r"(-?\d+)[.,]00?")
+# Superscripts, subscripts, fractions and circled numbers. NFKC would turn 2² into 22.
+_SPECIAL_DIGITS = "\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u208e\u2150-\u215e\u2460-\u2473"
+_NUMBER_AFTER_A_DIGIT = re.compile(rf"(?<=\d)([{_SPECIAL_DIGITS}]+)")
 
 
 def category(cell: str, *, match_case: bool = False) -> str:
-    """The spelling that all the ways of typing one value share; ``""`` if it is missing."""
+    """Normalize a cell, so that different ways of typing one value compare equal.
+
+    A missing value becomes ``""``.
+    """
     parts = _NUMBER_AFTER_A_DIGIT.split(cell)
     parts[::2] = [unicodedata.normalize("NFKC", part) for part in parts[::2]]
     text = " ".join("".join(parts).split()).removesuffix(".")
     if text == "?":
         return ""
-    if whole := _WHOLE_NUMBER_WITH_ZEROS.fullmatch(text):
-        return whole[1]
+    if integer := _INTEGER_WITH_ZERO_DECIMALS.fullmatch(text):
+        return integer[1]
     return text if match_case else text.casefold()
 
 
@@ -38,82 +41,86 @@ def read_numbers(
 ) -> dict[str, np.ndarray]:
     """Parse the named columns as float64, with NaN for a missing value.
 
-    Unless ``decimal`` gives the decimal mark, a column's own cells decide it, and failing that
-    the other columns'. Where ``1,234`` could still be either of two numbers, it is refused.
+    If ``decimal`` does not give the decimal mark, it is inferred from the column's own cells, and
+    then from the other columns. A cell such as ``1,234`` that is still ambiguous raises a
+    ``DataError``.
     """
     marks = DecimalMarks(names, decimal)
-    readings = marks.read(table)
+    parsed = marks.read(table)
     return {
-        name: readings[name][mark][table.columns[name].codes]
-        for name, mark in marks.settle().items()
+        name: parsed[name][mark][table.columns[name].codes] for name, mark in marks.settle().items()
     }
 
 
 @attrs.define
 class DecimalMarks:
-    """Finds each numeric column's decimal mark, from all the pieces of one file."""
+    """Infers each numeric column's decimal mark from all the chunks of one file."""
 
     names: Sequence[str]
     decimal: DecimalMark | None = None
-    _fitting: dict[str, list[DecimalMark]] = attrs.field(init=False, factory=dict)
-    # For a cell that reads as two numbers: the error, by column and by whether it has a comma.
-    _doubts: dict[tuple[str, bool], DataError] = attrs.field(init=False, factory=dict)
+    _possible_marks: dict[str, list[DecimalMark]] = attrs.field(init=False, factory=dict)
+    # Errors for cells that could be two different numbers, keyed by (column, cell has a comma).
+    _ambiguous: dict[tuple[str, bool], DataError] = attrs.field(init=False, factory=dict)
     _delimiter: str = attrs.field(init=False, default="")
 
-    def read(self, table: Table) -> dict[str, Readings]:
-        """Parse a piece under the marks that have fitted so far."""
-        self._delimiter, readings = table.delimiter, {}
-        every = [self.decimal] if self.decimal else list(DECIMAL_CHARACTER)
+    def read(self, table: Table) -> dict[str, ValuesByMark]:
+        """Parse one chunk with each decimal mark that is still possible."""
+        self._delimiter, parsed = table.delimiter, {}
+        all_marks = [self.decimal] if self.decimal else list(DECIMAL_CHARACTER)
         for name in self.names:
             column = table.columns[name]
             if column.numbers is not None:
-                readings[name] = dict.fromkeys(every, column.numbers)
+                parsed[name] = dict.fromkeys(all_marks, column.numbers)
             else:
-                readings[name] = _readings(table, column, self._fitting.get(name, every))
-            self._fitting[name] = list(readings[name])
-            if len(readings[name]) > 1:
-                self._note_doubts(table, column, readings[name])
-        return readings
+                parsed[name] = _parse_column(
+                    table, column, self._possible_marks.get(name, all_marks)
+                )
+            self._possible_marks[name] = list(parsed[name])
+            if len(parsed[name]) > 1:
+                self._record_ambiguous_cells(table, column, parsed[name])
+        return parsed
 
-    def _note_doubts(self, table: Table, column: Column, readings: Readings) -> None:
-        point, comma = readings["point"], readings["comma"]
-        for place in np.flatnonzero((point != comma) & ~np.isnan(point)):
-            cell = column.cells[place]
-            if (column.name, "," in cell) not in self._doubts:
+    def _record_ambiguous_cells(self, table: Table, column: Column, parsed: ValuesByMark) -> None:
+        point, comma = parsed["point"], parsed["comma"]
+        for index in np.flatnonzero((point != comma) & ~np.isnan(point)):
+            cell = column.cells[index]
+            if (column.name, "," in cell) not in self._ambiguous:
                 problem = (
-                    f"could be {point[place]:g} or {comma[place]:g}. Set task.decimal to point or "
+                    f"could be {point[index]:g} or {comma[index]:g}. Set task.decimal to point or "
                     "comma, whichever marks the decimals."
                 )
                 error = table.error(column, cell, problem, key="task.decimal")
-                self._doubts[column.name, "," in cell] = error
+                self._ambiguous[column.name, "," in cell] = error
 
     def settle(self) -> dict[str, DecimalMark]:
-        """The mark of each column, once every piece has been read."""
-        proven = {marks[0] for marks in self._fitting.values() if len(marks) == 1}
+        """Return each column's decimal mark. Call this after every chunk has been read."""
+        proven = {marks[0] for marks in self._possible_marks.values() if len(marks) == 1}
         if len(proven) == 1:
-            return dict.fromkeys(self._fitting, proven.pop())
-        # A lone point is a decimal point, except where the file shows European habits.
+            return dict.fromkeys(self._possible_marks, proven.pop())
+        # A single point is a decimal point, unless the file looks like a European export.
         is_european = self._delimiter == ";" or "comma" in proven
-        for (name, has_comma), error in self._doubts.items():
-            if len(self._fitting[name]) > 1 and (has_comma or is_european):
+        for (name, has_comma), error in self._ambiguous.items():
+            if len(self._possible_marks[name]) > 1 and (has_comma or is_european):
                 raise error
-        return {name: marks[0] for name, marks in self._fitting.items()}
+        return {name: marks[0] for name, marks in self._possible_marks.items()}
 
 
-def _readings(table: Table, column: Column, marks: list[DecimalMark]) -> Readings:
-    readings: dict[DecimalMark, list[float]] = {mark: [] for mark in marks}
+def _parse_column(table: Table, column: Column, marks: list[DecimalMark]) -> ValuesByMark:
+    parsed: dict[DecimalMark, list[float]] = {mark: [] for mark in marks}
     for cell in column.cells:
-        expected = next(iter(readings))
-        for mark in list(readings):
+        expected = next(iter(parsed))
+        for mark in list(parsed):
             if (value := parse_number(cell, mark)) is None:
-                del readings[mark]
+                del parsed[mark]
             else:
-                readings[mark].append(value)
-        if readings:
+                parsed[mark].append(value)
+        if parsed:
             continue
         if any(parse_number(cell, mark) is not None for mark in DECIMAL_CHARACTER):
-            problem = f"does not fit this column's decimal {expected}. Write its numbers one way."
+            problem = f"does not fit this column's decimal {expected}. Use one decimal mark."
         else:
-            problem = "is not a finite number. Mend it, or leave the cell empty if it is missing."
+            problem = (
+                "is not a finite number. Correct it, or leave the cell empty if it is missing."
+            )
         raise table.error(column, cell, problem)
-    return {mark: np.array(values) for mark, values in readings.items()}
+    return {mark: np.array(values) for mark, values in parsed.items()}

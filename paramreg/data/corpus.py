@@ -1,4 +1,4 @@
-"""Random access by character to a text that stays on disk."""
+"""Random access by character index to a text that stays on disk."""
 
 import array
 import hashlib
@@ -18,15 +18,16 @@ _BLOCK = 2048
 
 
 def code_points(text: str) -> np.ndarray:
-    """The Unicode number of each character."""
+    """Return the Unicode code point of each character."""
     return np.frombuffer(text.encode("utf-32-le"), "<u4")
 
 
 @attrs.frozen(eq=False)
 class Corpus:
-    """A text that slices like a string. Memory holds only an offset for every 2,048 characters.
+    """A text on disk that can be sliced like a string.
 
-    No file stays open, so a corpus can be pickled, forked and read from several threads.
+    Only one byte offset for every 2,048 characters is kept in memory. No file stays open, so a
+    corpus can be pickled, forked and read from several threads.
     """
 
     alphabet: str
@@ -36,7 +37,7 @@ class Corpus:
 
     @classmethod
     def from_file(cls, path: PathLike) -> Self:
-        """Index a text file in one pass, noting its distinct characters."""
+        """Index a text file in one pass, and collect its distinct characters."""
         plain = seekable_utf8(path)
         seen = np.zeros(sys.maxunicode + 1, bool)
         offsets, length = array.array("q", [0]), 0
@@ -49,12 +50,12 @@ class Corpus:
 
     @classmethod
     def from_text(cls, text: str) -> Self:
-        """Put ``text`` in the cache and index it there."""
+        """Write ``text`` to the cache and index that file."""
         return cls.from_file(cached_text(hashlib.sha256(text.encode()).hexdigest(), lambda: [text]))
 
     @classmethod
     def from_files(cls, paths: Sequence[PathLike]) -> Self:
-        """Index several files as one text, which is written to the cache."""
+        """Concatenate several files in the cache, and index the result."""
         if len(paths) == 1:
             return cls.from_file(paths[0])
 
@@ -73,7 +74,7 @@ class Corpus:
         return self.slices([span])[0]
 
     def slices(self, spans: Iterable[slice]) -> list[str]:
-        """Several pieces, for one opening of the file."""
+        """Read several slices, opening the file only once."""
         try:
             with open(self._file, "rb", buffering=0) as file:
                 return [self._read(file, span) for span in spans]

@@ -1,8 +1,8 @@
-"""The one place where users' bytes become text.
+"""Decode users' text files. Every text reader goes through this module.
 
-A file may be gzipped, and in UTF-8, UTF-16, UTF-32 or Windows-1252, whatever its name says.
-The text that comes out has no byte-order mark and ends its lines with ``\\n``. Every failure is
-a ``DataError`` that names the file.
+A file may be gzipped, and may be in UTF-8, UTF-16, UTF-32 or Windows-1252, regardless of its name.
+The decoded text has no byte-order mark (BOM), and its lines end with ``\\n``. Every failure is a
+``DataError`` that names the file.
 """
 
 import codecs
@@ -30,30 +30,31 @@ _CHUNK = 2**18
 _GZIP_MAGIC = b"\x1f\x8b"
 _SAVE_AS_UTF8 = "Save the file as UTF-8."
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_ENCODING_BY_MARK = {
+# UTF-32 comes first, because its little-endian BOM starts with that of UTF-16.
+_ENCODING_BY_BOM = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
     codecs.BOM_UTF16_LE: "utf-16-le",
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: "utf-8",
 }
-# Sequences that Western text in Windows-1252 does not form by accident, as it does "ß“" or "é »".
-_SIGN_OF_UTF8 = re.compile(
+# Byte sequences that point to UTF-8. Windows-1252 text can be valid UTF-8 by accident, as "ß“"
+# and "é »" are, so such sequences are left out.
+_LOOKS_LIKE_UTF8 = re.compile(
     rb"[\xc2-\xc5][\x80-\xbf]|\xe2[\x80-\x9f][\x80-\xbf]|\xf0\x9f"
     rb"|(?:[\xc2-\xef][\x80-\xbf]{1,2}){2}"
 )
-# In Windows-1252: a word of two or more letters or symbols, not all ASCII, without its punctuation.
+# Matches a Windows-1252 word of two or more letters or symbols, at least one of them not ASCII.
 _NOT_ASCII = rb"\x81-\x83\x86-\x90\x98-\x9f\xa1-\xaa\xac-\xba\xbc-\xff"
 _ACCENTED_WORD = re.compile(
     rb"(?<![a-z%s])(?=[a-z]*[%s])[a-z%s]{2,}" % ((_NOT_ASCII,) * 3), re.IGNORECASE
 )
-_WORDS_JUDGED = 2000
+_WORDS_SAMPLED = 2000
 
 
 @contextlib.contextmanager
 def open_bytes(path: PathLike) -> Iterator[IO[bytes]]:
-    """Open a file for reading, unpacking it on the way if it is gzipped."""
+    """Open a file for reading bytes, and decompress it if it is gzipped."""
     try:
         _require_file(Path(path))
         with open(path, "rb") as file:
@@ -69,12 +70,12 @@ def open_bytes(path: PathLike) -> Iterator[IO[bytes]]:
 
 
 def read_chunks(path: PathLike) -> Iterator[str]:
-    """Yield the text in pieces of bounded size, however long its lines are."""
+    """Yield the text in chunks of bounded size, however long its lines are."""
     return _decode(path, _detect_encoding(path))
 
 
 def read_lines(path: PathLike) -> Iterator[str]:
-    """Yield every line, blank ones too, without its ending."""
+    """Yield every line, including blank ones, without its line ending."""
     count, unfinished = 0, ""
     for chunk in read_chunks(path):
         lines = (unfinished + chunk).split("\n")
@@ -91,7 +92,7 @@ def read_lines(path: PathLike) -> Iterator[str]:
 
 
 def read_text(path: PathLike, *, max_bytes: int | None = None) -> str:
-    """Return the whole text, refusing a file that unpacks to more than ``max_bytes``."""
+    """Return the whole text. A file of more than ``max_bytes``, uncompressed, is an error."""
     if max_bytes is not None:
         with open_bytes(path) as file:
             if len(file.read(max_bytes + 1)) > max_bytes:
@@ -100,10 +101,10 @@ def read_text(path: PathLike, *, max_bytes: int | None = None) -> str:
 
 
 def seekable_utf8(path: PathLike) -> Path:
-    """Return a plain file whose bytes are the text in UTF-8, with the same line numbers.
+    """Return the path of an uncompressed UTF-8 file with the same text and line numbers.
 
-    That is ``path`` itself where possible, and otherwise a copy, written once to the cache and
-    found again by content. Several processes may call this at once.
+    This is ``path`` itself if it already is such a file. Otherwise it is a copy in the cache, which
+    is keyed by content and written once. Several processes may call this at the same time.
     """
     if _is_plain_utf8(path):
         return Path(path).absolute()
@@ -143,19 +144,19 @@ def _is_plain_utf8(path: PathLike) -> bool:
 def _detect_encoding(path: PathLike) -> str:
     with open_bytes(path) as file:
         head = file.read(4096)
-    for mark, encoding in _ENCODING_BY_MARK.items():
+    for mark, encoding in _ENCODING_BY_BOM.items():
         if head.startswith(mark):
             return encoding
-    # Unmarked UTF-16 shows in its ASCII characters, which put a zero in every second byte.
+    # UTF-16 without a BOM is recognized by its ASCII characters: every second byte is zero.
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > max(len(head) // 4, 10 * min(even, odd)):
         return "utf-16-be" if even > odd else "utf-16-le"
     if 0 in head:
         raise _zero_byte(path, 1 + head.count(b"\n", 0, head.index(0)))
-    stray_line = _first_undecodable_line(path, "utf-8")
-    if stray_line is None:
+    bad_line = _first_undecodable_line(path, "utf-8")
+    if bad_line is None:
         return "utf-8"
-    _require_windows_1252(path, stray_line)
+    _require_windows_1252(path, bad_line)
     return "cp1252"
 
 
@@ -166,27 +167,28 @@ def _zero_byte(path: PathLike, line: int) -> DataError:
     )
 
 
-def _require_windows_1252(path: PathLike, stray_line: int) -> None:
-    """Almost any bytes decode as Windows-1252, so refuse those that read as something else."""
+def _require_windows_1252(path: PathLike, bad_line: int) -> None:
+    """Reject a file that looks like another encoding, since almost any bytes decode as cp1252."""
     overlap, words = b"", list[bytes]()
     for chunk in _byte_chunks(path):
         window, overlap = overlap + chunk, chunk[-8:]
-        if _SIGN_OF_UTF8.search(window):
+        if _LOOKS_LIKE_UTF8.search(window):
             raise DataError(
-                f"{path}, line {stray_line}: not UTF-8, though other parts of the file seem to "
+                f"{path}, line {bad_line}: not UTF-8, though other parts of the file seem to "
                 f"be. It may be damaged or joined from files in two encodings. {_SAVE_AS_UTF8}"
             )
-        if len(words) < _WORDS_JUDGED and not window.isascii():
+        if len(words) < _WORDS_SAMPLED and not window.isascii():
             words += _ACCENTED_WORD.findall(window)
-    # The library scores by proportion. Given whole files, it passes one Cyrillic word among many
-    # numbers and refuses "été". So it sees only the accented words, and only if one is all accents.
-    sample = (b" ".join(words[:_WORDS_JUDGED]) + b" ") * 8
+    # charset_normalizer scores by the proportion of odd characters. On a whole file it accepts one
+    # Cyrillic word among many numbers, and it rejects a short "été". So give it only the non-ASCII
+    # words, and ask it only if some word has no ASCII letter at all.
+    sample = (b" ".join(words[:_WORDS_SAMPLED]) + b" ") * 8
     is_western = all(min(word) < 0x80 for word in words) or charset_normalizer.from_bytes(
         sample, cp_isolation=["cp1252"], threshold=0.3, enable_fallback=False
     )
     if not is_western or _first_undecodable_line(path, "cp1252"):
         raise DataError(
-            f"{path}, line {stray_line}: not UTF-8, and the file does not look like UTF-16 or "
+            f"{path}, line {bad_line}: not UTF-8, and the file does not look like UTF-16 or "
             f"Windows-1252 either. {_SAVE_AS_UTF8}"
         )
 
@@ -209,10 +211,10 @@ def _decode(path: PathLike, encoding: str) -> Iterator[str]:
                 if "\0" in chunk:
                     raise _zero_byte(path, line + chunk.count("\n", 0, chunk.index("\0")))
                 line += chunk.count("\n")
-                # Files joined with `cat` keep their marks in the middle.
+                # Files concatenated with `cat` have BOMs in the middle.
                 yield chunk.replace("\ufeff", "")
     except UnicodeDecodeError as error:
         raise DataError(
             f"{path}, line {_first_undecodable_line(path, encoding)}: not valid "
-            f"{encoding.upper()}, which the file starts as ({error.reason}). {_SAVE_AS_UTF8}"
+            f"{encoding.upper()}, although it starts that way ({error.reason}). {_SAVE_AS_UTF8}"
         ) from error

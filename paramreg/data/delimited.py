@@ -1,4 +1,4 @@
-"""The rows of CSV and TSV files, as spreadsheets and scripts save them."""
+"""Read CSV and TSV files, in the forms that spreadsheets and scripts write them."""
 
 import array
 import csv
@@ -11,18 +11,18 @@ from typing import TypeAlias
 import attrs
 import numpy as np
 
-from paramreg.data.columns import Column, Table, absent_columns, place_columns
+from paramreg.data.columns import Column, Table, absent_columns, find_columns
 from paramreg.data.decoding import PathLike, read_lines
 from paramreg.data.numbers import DECIMAL_CHARACTER, parse_number
 from paramreg.errors import DataError, list_names
 
-Row: TypeAlias = tuple[int, list[str]]  # its first line, and its cells
+CsvRow: TypeAlias = tuple[int, list[str]]  # (number of its first line, cells)
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
-_ROWS_JUDGED = 100
+_ROWS_SAMPLED = 100
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?|summe:?|gesamt:?", re.IGNORECASE)
-_QUOTING = 'Put the whole cell in quotes, and write a quote inside it as "".'
+_HOW_TO_QUOTE = 'Put the whole cell in quotes, and write a quote inside it as "".'
 
 
 @attrs.frozen
@@ -34,36 +34,38 @@ class _Header:
 
 
 def read_delimited(
-    path: PathLike, names: Sequence[str], most_rows: int | None, warn_of_gaps: bool
+    path: PathLike, names: Sequence[str], max_rows: int | None, warn_of_gaps: bool
 ) -> Iterator[Table]:
-    """Yield the named columns, ``most_rows`` at a time."""
+    """Yield the named columns in chunks of up to ``max_rows`` rows."""
     header = _find_header(path, names)
-    places = place_columns(f"{path}, line {header.line}", header.cells, names)
+    indices = find_columns(f"{path}, line {header.line}", header.cells, names)
     rows = _without_total(path, header, _rows(path, header, warn_of_gaps))
-    first = list(itertools.islice(rows, _ROWS_JUDGED))
+    first = list(itertools.islice(rows, _ROWS_SAMPLED))
     if not first:
         raise DataError(f"{path} has a header on line {header.line} but no rows below it.")
-    if len(places) > 2 and not _has_value(first[0][1][place] for place in places.values()):
+    if len(indices) > 2 and not _has_value(first[0][1][index] for index in indices.values()):
         raise DataError(
             f"{path}, line {first[0][0]}: the first row has no value in any column that is used. "
             "If it gives units or underlines the header, remove it."
         )
     _warn_of_row_labels(path, header, first)
     rows = itertools.chain(first, rows)
-    while len((table := _table(path, header, places, itertools.islice(rows, most_rows))).lines):
+    while len((table := _table(path, header, indices, itertools.islice(rows, max_rows))).lines):
         yield table
 
 
-def _table(path: PathLike, header: _Header, places: dict[str, int], rows: Iterable[Row]) -> Table:
-    distinct: dict[str, dict[str, int]] = {name: {} for name in places}
-    codes = {name: array.array("i") for name in places}
-    targets = [(place, distinct[name], codes[name]) for name, place in places.items()]
+def _table(
+    path: PathLike, header: _Header, indices: dict[str, int], rows: Iterable[CsvRow]
+) -> Table:
+    distinct: dict[str, dict[str, int]] = {name: {} for name in indices}
+    codes = {name: array.array("i") for name in indices}
+    targets = [(index, distinct[name], codes[name]) for name, index in indices.items()]
     starts = array.array("q")
     for line, row in rows:
         starts.append(line)
-        for place, known, column_codes in targets:
-            column_codes.append(known.setdefault(row[place], len(known)))
-    columns = {name: Column(name, list(distinct[name]), np.array(codes[name])) for name in places}
+        for index, known, column_codes in targets:
+            column_codes.append(known.setdefault(row[index], len(known)))
+    columns = {name: Column(name, list(distinct[name]), np.array(codes[name])) for name in indices}
     return Table(path, header.delimiter, columns, np.array(starts))
 
 
@@ -103,40 +105,45 @@ def _find_header(path: PathLike, names: Sequence[str]) -> _Header:
     return header
 
 
-def _parsed(path: PathLike, header: _Header) -> Iterator[Row]:
-    """Every record below the header, empty ones too."""
-    taken: list[str] = []  # the lines of the record that is being read
+def _records(path: PathLike, header: _Header) -> Iterator[CsvRow]:
+    """Yield every record below the header, including empty ones."""
+    record_lines: list[str] = []  # the lines of the record that is being read
 
     def lines() -> Iterator[str]:
         for text in itertools.islice(read_lines(path), header.last_line, None):
-            taken.append(text)
+            record_lines.append(text)
             yield text + "\n"
 
     line, has_warned = header.last_line + 1, False
     try:
         for cells in _reader(lines(), header.delimiter):
-            if len(taken) > 1 and (doubt := _swallowed_rows(path, header, line, taken, len(cells))):
+            if len(record_lines) > 1 and (
+                problem := _check_multiline_cell(path, header, line, record_lines, len(cells))
+            ):
                 if not has_warned:
-                    warnings.warn(doubt, stacklevel=2)
+                    warnings.warn(problem, stacklevel=2)
                 has_warned = True
             yield line, [cell.strip() for cell in cells]
-            line += len(taken)
-            taken.clear()
+            line += len(record_lines)
+            record_lines.clear()
     except csv.Error as error:
         raise DataError(
             f"{path}, line {line}: a quote is unclosed or out of place, or a cell is too long "
-            f"({error}). {_QUOTING}"
+            f"({error}). {_HOW_TO_QUOTE}"
         ) from error
 
 
-def _swallowed_rows(
+def _check_multiline_cell(
     path: PathLike, header: _Header, line: int, texts: list[str], width: int
 ) -> str | None:
-    """Say so if the lines of one quoted cell could be rows, and refuse if they must be."""
+    """Check whether stray quotes have merged several rows into one multi-line cell.
+
+    Raises if that is certain, and returns the text of a warning if it is only possible.
+    """
     rows = [[cell.strip() for cell in text.split(header.delimiter)] for text in texts if text]
     if width < 2 or any(len(row) != width for row in rows):
         return None
-    doubt = (
+    problem = (
         f"{path}, lines {line} to {line + len(texts) - 1} look like {len(rows)} rows, but a quote "
         "on the first and one on the last join them into one."
     )
@@ -148,27 +155,27 @@ def _swallowed_rows(
     alike = [first == last for first, last in pairs if None not in (first, last)]
     if 2 * sum(alike) > len(alike):
         if '"' in rows[0]:
-            raise DataError(f"{doubt} If those are ditto marks, write out what they stand for.")
+            raise DataError(f"{problem} If those are ditto marks, write out what they stand for.")
         if header.delimiter == "\t":
-            raise DataError(f"{doubt} {_QUOTING}")
-    return f"{doubt} If they are rows, mend each such cell: {_QUOTING.lower()}"
+            raise DataError(f"{problem} {_HOW_TO_QUOTE}")
+    return f"{problem} If they are rows, correct each such cell: {_HOW_TO_QUOTE.lower()}"
 
 
-def _rows(path: PathLike, header: _Header, warn_of_gaps: bool) -> Iterator[Row]:
-    named = 1 + max(place for place, cell in enumerate(header.cells) if cell)
+def _rows(path: PathLike, header: _Header, warn_of_gaps: bool) -> Iterator[CsvRow]:
+    named = 1 + max(index for index, cell in enumerate(header.cells) if cell)
     width, gap, blank = None, None, None
-    for line, row in _parsed(path, header):
+    for line, row in _records(path, header):
         if not any(row) or row == header.cells:
-            # Editors put blank lines under a header, but a row of delimiters may be a record.
+            # A blank line right below the header is harmless. A line of delimiters may be a record.
             blank = blank or (line if width or len(row) > 1 or named == 1 else None)
             gap = gap or (line if len(row) > 1 else None)
             continue
         gap = gap or blank
-        # Rows may end in spare delimiters, but only if all do: one that differs has shifted.
-        has_spare_cell = any(row[len(header.cells) :])
-        if width is None and len(row) >= named and not has_spare_cell:
+        # Trailing delimiters are allowed if every row has them. Otherwise cells have shifted.
+        has_extra_cell = any(row[len(header.cells) :])
+        if width is None and len(row) >= named and not has_extra_cell:
             width = len(row)
-        if len(row) != width or has_spare_cell:
+        if len(row) != width or has_extra_cell:
             expected = len(header.cells) if len(row) == width else width or named
             raise DataError(
                 f"{path}, line {line}: expected {expected} cells, got {len(row)} in "
@@ -179,13 +186,13 @@ def _rows(path: PathLike, header: _Header, warn_of_gaps: bool) -> Iterator[Row]:
     if gap and warn_of_gaps:
         warnings.warn(
             f"{path}, line {gap} is empty or repeats the header. Such rows get no result, so "
-            "later results do not line up with the file. `predict --keep COLUMN` carries ids.",
+            "later results do not line up with the file. `predict --keep COLUMN` copies an id.",
             stacklevel=2,
         )
 
 
-def _warn_of_row_labels(path: PathLike, header: _Header, rows: list[Row]) -> None:
-    """R writes no name for its column of row labels, so the names sit one column to the left."""
+def _warn_of_row_labels(path: PathLike, header: _Header, rows: list[CsvRow]) -> None:
+    """Warn about R's format, where row labels have no header and so shift the names to the left."""
     firsts = {row[0] for _, row in rows}
     if len(rows[0][1]) == len(header.cells) + 1 and len(firsts) == len(rows) > 1:
         warnings.warn(
@@ -196,32 +203,32 @@ def _warn_of_row_labels(path: PathLike, header: _Header, rows: list[Row]) -> Non
         )
 
 
-def _without_total(path: PathLike, header: _Header, rows: Iterator[Row]) -> Iterator[Row]:
-    """Leave out a last row that adds up the others, and point out any other that may."""
+def _without_total(path: PathLike, header: _Header, rows: Iterator[CsvRow]) -> Iterator[CsvRow]:
+    """Drop a last row that holds column totals, and warn about other rows that look like totals."""
     has_warned = False
     for (line, row), following in itertools.pairwise(itertools.chain(rows, [(0, [])])):
         label = next(filter(None, row))
         if _TOTAL.fullmatch(label):
-            if not following[0] and _adds_up(path, header, line, row):
+            if not following[0] and _is_total_row(path, header, line, row):
                 return
             if not has_warned:
-                doubt = (
+                problem = (
                     f"starts with {label!r}, and is read as data. If it is a summary, remove it."
                 )
-                warnings.warn(f"{path}, line {line} {doubt}", stacklevel=2)
+                warnings.warn(f"{path}, line {line} {problem}", stacklevel=2)
             has_warned = True
         yield line, row
 
 
-def _adds_up(path: PathLike, header: _Header, line: int, total: list[str]) -> bool:
-    """Whether one of a row's numbers is the sum of the two or more above it."""
+def _is_total_row(path: PathLike, header: _Header, line: int, total: list[str]) -> bool:
+    """Return whether some number in the row is the sum of two or more numbers above it."""
     stated = {
-        (place, mark): value
-        for (place, cell), mark in itertools.product(enumerate(total), DECIMAL_CHARACTER)
+        (index, mark): value
+        for (index, cell), mark in itertools.product(enumerate(total), DECIMAL_CHARACTER)
         if (value := parse_number(cell, mark))
     }
     sums, terms = np.zeros(len(stated)), np.zeros(len(stated))
     for _, row in itertools.takewhile(lambda row: row[0] < line, _rows(path, header, False)):
-        values = np.nan_to_num([parse_number(row[place], mark) or 0 for place, mark in stated])
+        values = np.nan_to_num([parse_number(row[index], mark) or 0 for index, mark in stated])
         sums, terms = sums + values, terms + (values != 0)
     return bool((np.isclose(sums, list(stated.values()), rtol=1e-4) & (terms > 1)).any())

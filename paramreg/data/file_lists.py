@@ -1,4 +1,4 @@
-"""The files that a list of paths and globs stands for, and a fingerprint of their content."""
+"""Expand lists of paths and globs into files, and fingerprint the files' content."""
 
 import errno
 import glob
@@ -10,23 +10,26 @@ from pathlib import Path
 
 from paramreg.errors import DataError
 
-_BYTES_READ = 2**24  # for a fingerprint, shared between its files
-_MOST_FILES_READ = 1024
+_BYTES_READ = 2**24  # for one fingerprint, over all its files
+_MAX_FILES_READ = 1024
 _BLOCKS = 64
 
 
 def matches(pattern: Path) -> list[Path]:
-    """The path itself if it exists, or else what it matches as a glob: day-2 before day-10."""
+    """Return the path if it exists, or else its glob matches, with day-2 sorted before day-10."""
     if os.path.lexists(pattern):
         return [pattern]
-    # The folders that exist are taken as they are, whatever brackets their names hold.
+    # Existing parent folders are taken literally, even if their names contain brackets.
     root = next((folder for folder in pattern.parents if os.path.isdir(folder)), Path())
     found = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
     return [root / name for name in sorted(found, key=_natural_order)]
 
 
 def expand(patterns: Sequence[Path]) -> list[Path]:
-    """Each file that the patterns match, once, in their order. Every pattern must match."""
+    """Return the files that the patterns match, in order and without duplicates.
+
+    A pattern that matches nothing raises a ``DataError``.
+    """
     files: list[Path] = []
     for pattern in patterns:
         if not (found := matches(pattern)):
@@ -37,10 +40,11 @@ def expand(patterns: Sequence[Path]) -> list[Path]:
 
 
 def fingerprint(patterns: Path | Sequence[Path]) -> str:
-    """A digest of the files' sizes and content, which their names and dates do not affect.
+    """Return a digest of the files' sizes and content, or "" if there are no files.
 
-    Up to 16 MiB is read, in evenly spaced blocks. A folder stands for the files within it, and
-    their names inside it count, since they may be labels. It is "" if there is no file.
+    File names and dates do not affect it. At most 16 MiB is read, in evenly spaced blocks. For a
+    folder, the files inside it are used, and their relative paths are included because they may be
+    class labels.
     """
     files: list[tuple[str, Path]] = []
     for pattern in [patterns] if isinstance(patterns, Path) else patterns:
@@ -51,7 +55,7 @@ def fingerprint(patterns: Path | Sequence[Path]) -> str:
     try:
         for name, path in files:
             digest.update(ascii((Path(name).parts, path.stat().st_size)).encode())
-        sampled = files[:: len(files) // _MOST_FILES_READ + 1]
+        sampled = files[:: len(files) // _MAX_FILES_READ + 1]
         for _, path in sampled:
             for block in _blocks(path, _BYTES_READ // len(sampled)):
                 digest.update(block)
@@ -60,11 +64,11 @@ def fingerprint(patterns: Path | Sequence[Path]) -> str:
     return digest.hexdigest()[:32] if files else ""
 
 
-def _blocks(path: Path, most: int) -> Iterator[bytes]:
-    """The whole file if it has at most ``most`` bytes, and else that many, evenly spread."""
-    size, length = path.stat().st_size, most // _BLOCKS
+def _blocks(path: Path, max_bytes: int) -> Iterator[bytes]:
+    """Yield the whole file, or ``max_bytes`` of it in evenly spaced blocks if it is larger."""
+    size, length = path.stat().st_size, max_bytes // _BLOCKS
     with path.open("rb") as file:
-        if size <= most:
+        if size <= max_bytes:
             yield from iter(lambda: file.read(length), b"")
             return
         for block in range(_BLOCKS):
@@ -74,4 +78,4 @@ def _blocks(path: Path, most: int) -> Iterator[bytes]:
 
 def _natural_order(name: str) -> tuple[list[int | str], str]:
     parts = re.split("([0-9]+)", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], name

@@ -1,4 +1,4 @@
-"""Image files in folders, which are listed at once and decoded one at a time."""
+"""Folders of image files. The files are listed up front and decoded on demand."""
 
 import contextlib
 import os
@@ -15,21 +15,22 @@ import numpy as np
 from paramreg.errors import DataError, import_extra, list_names
 
 _SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|png|p[gp]m|tiff?|webp)", re.IGNORECASE)
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def is_image_source(path: Path) -> bool:
-    """Whether ``path`` is a folder or one image, and not a file of arrays."""
+    """Return whether ``path`` is a folder or a single image, as opposed to a file of arrays."""
     return path.is_dir() or bool(_SUFFIX.fullmatch(path.suffix))
 
 
 @attrs.frozen(eq=False)
 class ImageFiles:
-    """The images under a folder in order of their names, or one image. Memory holds those names.
+    """The images under a folder, sorted by name, or a single image. Only names are kept in memory.
 
-    ``classes`` counts the images of each subfolder, in order, if the folder was read as labelled.
+    If the folder was read as labelled, ``classes`` maps each subfolder, in order, to its number of
+    images.
     """
 
     _root: Path
@@ -39,7 +40,7 @@ class ImageFiles:
 
     @classmethod
     def find(cls, path: Path, labelled: bool) -> Self:
-        """List the images, and check that each starts as one."""
+        """List the images, and check that each file has a valid image header."""
         root = path if path.is_dir() else path.parent
         names, lengths, classes, others = bytearray(), [0], dict[str, int](), list[str]()
         for name in _walk(path) if path.is_dir() else [Path(path.name)]:
@@ -68,30 +69,30 @@ class ImageFiles:
         return self._root / os.fsdecode(self._names[self._starts[index] : self._starts[index + 1]])
 
     def shape(self, index: int) -> tuple[int, int, int]:
-        """An image's own (channels, height, width): one channel if it is grey, else three."""
+        """Return an image's (channels, height, width), with 1 channel if it is grey, or else 3."""
         with _opened(self.path(index)) as image:
-            pixels = np.asarray(_upright(image, "RGB"))
+            pixels = np.asarray(_as_displayed(image, "RGB"))
         return 3 if np.ptp(pixels, axis=2).any() else 1, pixels.shape[0], pixels.shape[1]
 
     def read(self, index: int, shape: list[int]) -> np.ndarray:
-        """An image as bytes of this (channels, height, width)."""
+        """Decode an image into a uint8 array of the given (channels, height, width)."""
         channels, height, width = shape
         with _opened(self.path(index)) as image:
-            image = _upright(image, _MODES[channels])
+            image = _as_displayed(image, _MODES[channels])
             image = image.resize((width, height), _pillow().Resampling.BILINEAR)
             return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _walk(root: Path, folder: Path = Path(), above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Paths from ``root``, without hidden files and those that file managers leave."""
+def _walk(root: Path, folder: Path = Path(), ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield file paths relative to ``root``, skipping hidden files and file managers' metadata."""
     real = (root / folder).resolve()
-    if real in above:  # a link to a folder around it
+    if real in ancestors:  # a symlink loop
         return
     for name in sorted(os.listdir(real), key=lambda name: unicodedata.normalize("NFC", name)):
-        if name.startswith(".") or name.lower() in _LITTER:
+        if name.startswith(".") or name.lower() in _SYSTEM_FILES:
             continue
         if (real / name).is_dir():
-            yield from _walk(root, folder / name, (*above, real))
+            yield from _walk(root, folder / name, (*ancestors, real))
         else:
             yield folder / name
 
@@ -123,8 +124,8 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DataError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
 
 
-def _upright(image: Any, mode: str) -> Any:
-    """The image as a viewer shows it: turned as its camera noted, in 8 bits, and on white."""
+def _as_displayed(image: Any, mode: str) -> Any:
+    """Return the image as a viewer shows it: rotated by its EXIF tag, in 8 bits and on white."""
     from PIL import Image, ImageOps
 
     image = ImageOps.exif_transpose(image)

@@ -1,4 +1,4 @@
-"""Labelled images out of IDX and ``.npz`` files."""
+"""Read labelled images from IDX and ``.npz`` files."""
 
 import math
 import re
@@ -31,8 +31,9 @@ class Images:
 def read_images(path: PathLike, split: str = "train") -> Images:
     """Read an IDX or ``.npz`` file into memory.
 
-    The labels of an IDX file are in its neighbour, which has ``labels`` and ``idx1`` in its name
-    for ``images`` and ``idx3``. ``split`` chooses among arrays such as ``x_train`` and ``x_test``.
+    The labels of an IDX file are in a file next to it, whose name has ``labels`` in place of
+    ``images`` and ``idx1`` in place of ``idx3``. ``split`` chooses between arrays such as
+    ``x_train`` and ``x_test``.
     """
     if _is_npz(path):
         pixels, labels = _read_npz(path, split)
@@ -45,18 +46,18 @@ def read_images(path: PathLike, split: str = "train") -> Images:
 
 
 def holds_split(path: PathLike, split: str) -> bool:
-    """Whether the file has images that are named for ``split``, such as ``x_test``."""
+    """Return whether the file has an image array for ``split``, such as ``x_test``."""
     return _is_npz(path) and _find_key(_npz_keys(path), _IMAGE_KEYS, split) is not None
 
 
 def label_file(path: PathLike) -> Path | None:
-    """Where the labels of an IDX file of images belong, if its name tells."""
+    """Return the expected label file of an IDX image file, or None if its name gives no hint."""
     path = Path(path)
     if "images" not in path.name:
         return None
     name = re.sub(r"idx\d", "idx1", path.name.replace("images", "labels"))
-    other_packing = name.removesuffix(".gz") if name.endswith(".gz") else f"{name}.gz"
-    candidates = [path.with_name(name), path.with_name(other_packing)]
+    other_compression = name.removesuffix(".gz") if name.endswith(".gz") else f"{name}.gz"
+    candidates = [path.with_name(name), path.with_name(other_compression)]
     return next(filter(Path.exists, candidates), candidates[0])
 
 
@@ -156,5 +157,5 @@ def _as_labels(path: PathLike, labels: np.ndarray, count: int) -> np.ndarray:
     if labels.dtype.kind in "SU":
         return np.char.decode(labels, errors="replace") if labels.dtype.kind == "S" else labels
     if labels.dtype.kind not in "buif" or not (np.isfinite(labels).all() and all(labels % 1 == 0)):
-        raise DataError(f"{path}: labels must be whole numbers or names, got {labels[:5]}.")
+        raise DataError(f"{path}: labels must be integers or names, got {labels[:5]}.")
     return labels.astype(np.int64)

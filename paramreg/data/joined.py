@@ -1,4 +1,4 @@
-"""Several data sets as one, or some of their samples."""
+"""Concatenate data sets, and split the result into subsets."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
@@ -6,12 +6,12 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from paramreg.data.rows import split_numbers
+from paramreg.data.rows import split_indices
 
 
 @attrs.frozen(eq=False)
 class Joined:
-    """The samples of ``parts``, end to end. After ``split``, memory holds 4 bytes a sample."""
+    """The concatenation of ``parts``, or the subset of it whose indices are in ``chosen``."""
 
     parts: Sequence[Any]
     chosen: np.ndarray | None = attrs.field(default=None, repr=False)
@@ -23,16 +23,21 @@ class Joined:
         return self.__getitems__([range(len(self))[index]])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        numbers = np.array(indices, np.int64)
-        numbers = numbers if self.chosen is None else self.chosen[numbers]
+        positions = np.array(indices, np.int64)
+        positions = positions if self.chosen is None else self.chosen[positions]
         starts = np.cumsum([0, *map(len, self.parts)])
-        owners = np.searchsorted(starts, numbers, side="right") - 1
+        part_ids = np.searchsorted(starts, positions, side="right") - 1
         fetched = {}
-        for owner in np.unique(owners).tolist():
-            part, own = self.parts[owner], (numbers[owners == owner] - starts[owner]).tolist()
-            at_once = getattr(part, "__getitems__", None)
-            fetched[owner] = iter(at_once(own)) if at_once else map(part.__getitem__, own)
-        return [next(fetched[owner]) for owner in owners.tolist()]
+        for part_id in np.unique(part_ids).tolist():
+            part, local = (
+                self.parts[part_id],
+                (positions[part_ids == part_id] - starts[part_id]).tolist(),
+            )
+            fetch_batch = getattr(part, "__getitems__", None)
+            fetched[part_id] = (
+                iter(fetch_batch(local)) if fetch_batch else map(part.__getitem__, local)
+            )
+        return [next(fetched[part_id]) for part_id in part_ids.tolist()]
 
     def __iter__(self) -> Iterator[Any]:
         return (sample for batch in self.batches(256) for sample in batch)
@@ -42,11 +47,11 @@ class Joined:
         for start in range(0, len(self), size):
             yield self.__getitems__(range(start, min(start + size, len(self))))
 
-    def split(self, share: float) -> tuple[Self, Self | None]:
-        """Return the rest and ``share`` of the samples, which are scattered but always the same."""
-        if not int(share * len(self)):
+    def split(self, fraction: float) -> tuple[Self, Self | None]:
+        """Split into (rest, held out), where a fixed pseudo-random ``fraction`` is held out."""
+        if not int(fraction * len(self)):
             return self, None
         smallest = np.promote_types(np.min_scalar_type(len(self)), np.uint32)
         chosen = np.arange(len(self), dtype=smallest) if self.chosen is None else self.chosen
-        rest, held = split_numbers(chosen, share)
-        return type(self)(self.parts, rest), type(self)(self.parts, held)
+        rest, held_out = split_indices(chosen, fraction)
+        return type(self)(self.parts, rest), type(self)(self.parts, held_out)

@@ -1,4 +1,4 @@
-"""Columns of an input file, to be copied into the results for its rows."""
+"""Read the input columns that ``predict --keep`` copies into its results."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from paramreg.errors import DataError
 
 
 def read_kept(path: Path, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    """Yield the named cells of each row of a table, or the named keys of each JSON line."""
+    """Yield the named cells of each table row, or the named keys of each JSON record."""
     if is_parquet(path) or not next(filter(str.strip, read_lines(path)), "").lstrip().startswith(
         "{"
     ):

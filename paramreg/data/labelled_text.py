@@ -1,4 +1,4 @@
-"""A data set of texts and their labels that stays on disk."""
+"""A data set of texts and their labels, read from disk on demand."""
 
 import array
 import itertools
@@ -19,12 +19,13 @@ __all__ = ["Example", "LabelledText"]
 
 @attrs.frozen(eq=False)
 class LabelledText:
-    """Rows of ``Example(text, labels)``. Memory holds 8 bytes a row for each file, and no text.
+    """A sequence of ``Example(text, labels)``.
 
-    No file stays open, so it can be pickled, forked and read from several threads.
+    Only an 8-byte offset per row and file is kept in memory. No file stays open, so the data set
+    can be pickled, forked and read from several threads.
     """
 
-    _files: dict[Path, int]  # plain UTF-8, each with the size that it had when it was indexed
+    _files: dict[Path, int]  # each uncompressed UTF-8 file, and its size when it was indexed
     _offsets: np.ndarray = attrs.field(repr=False)  # [row, file]
     _parse: Callable[..., Example]
 
@@ -43,11 +44,11 @@ class LabelledText:
 
         Args:
             path: JSON Lines, or one text on each line. It may be gzipped.
-            labelled: Whether to read labels. If not, they may be absent.
+            labelled: Whether to read labels. If false, the file does not need any.
             label_file: The labels of plain text, line for line. The default for ``train.txt`` is
                 ``train.labels`` or ``train.labels.txt``.
-            label_separator: What stands between labels in one string. A label file's is found
-                where there is no doubt.
+            label_separator: The separator between labels in one string. For a label file, it is
+                detected if that is unambiguous.
             text_key: The text's key in JSON Lines.
             labels_key: The labels' key in JSON Lines.
         """
@@ -92,11 +93,11 @@ class LabelledText:
             yield self.__getitems__(range(start, min(start + size, len(self))))
 
     def split(self, share: float) -> tuple[Self, Self | None]:
-        """Return the rest and ``share`` of the rows, which are scattered but always the same."""
+        """Split into (rest, held out). ``share`` is the fixed pseudo-random fraction held out."""
         held = np.arange(len(self)) < int(share * len(self))
         if not held.any():
             return self, None
-        np.random.RandomState(0).shuffle(held)  # its stream is frozen
+        np.random.RandomState(0).shuffle(held)  # RandomState is stable across numpy versions
         rest, part = (attrs.evolve(self, offsets=self._offsets[rows]) for rows in (~held, held))
         return rest, part
 
@@ -113,9 +114,9 @@ def _lines_at(path: Path, size: int, offsets: list[int]) -> list[str]:
 
 
 def _index(sources: list[Path], parse: Callable[..., Example]) -> np.ndarray:
-    """Find where each row starts in the plain UTF-8 copy of each source."""
+    """Validate every row, and return its byte offset in the UTF-8 copy of each source."""
     offsets, starts = array.array("q"), [0] * len(sources)
-    # Plain text alone is read for predictions, which a skipped line puts out of step with it.
+    # Plain text without labels is read for predictions, and a skipped line would misalign them.
     may_shift, blank = len(sources) == 1 and isinstance(parse, text_formats.PlainLines), None
     for number, lines in enumerate(itertools.zip_longest(*map(read_lines, sources)), 1):
         if any(line and line.strip() for line in lines):

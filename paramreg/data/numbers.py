@@ -1,4 +1,4 @@
-"""One number, as people and spreadsheets write it."""
+"""Parse a number in the forms that people and spreadsheets write."""
 
 import math
 import re
@@ -25,10 +25,10 @@ _NUMBER = {
 
 
 def parse_number(cell: str, mark: DecimalMark) -> float | None:
-    """The cell's value under a decimal mark: NaN if it is missing, None if it is no number."""
-    if _PLAIN[mark].fullmatch(cell):  # most cells, several times faster
+    """Parse a cell with the given decimal mark. Returns NaN if missing, and None if invalid."""
+    if _PLAIN[mark].fullmatch(cell):  # a fast path for the common case
         return float(cell.replace(",", "."))
-    # Compatibility forms are mended only where they cannot change the value, as in "10²".
+    # NFKC normalization would change the value of a cell such as "10²", so reject those.
     if any(character.isnumeric() and not character.isdecimal() for character in cell):
         return None
     text = " ".join(unicodedata.normalize("NFKC", cell).split())

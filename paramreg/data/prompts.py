@@ -15,7 +15,7 @@ from paramreg.data.text_formats import (
     BadLine,
     is_json_lines,
     read_keys,
-    require_whole_characters,
+    require_valid_unicode,
     warn_of_gap,
 )
 from paramreg.errors import DataError
@@ -163,7 +163,7 @@ def _records(path: Path, answered: bool) -> Iterator[tuple[int, Sample]]:
         if line.strip():
             try:
                 sample = _parse(line, answered)
-                require_whole_characters(json.dumps(sample, ensure_ascii=False))
+                require_valid_unicode(json.dumps(sample, ensure_ascii=False))
             except BadLine as problem:
                 raise DataError(f"{path}, line {number}: {problem}") from None
             yield offset, sample

@@ -1,4 +1,4 @@
-"""A data set made of arrays that are already in memory."""
+"""A data set backed by arrays in memory."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -22,26 +22,26 @@ class Rows:
         return {name: array[row] for name, array in self._arrays.items()}
 
     def split(self, share: float) -> tuple[Self, Self | None]:
-        """Return the rest and ``share`` of the rows, which are scattered but always the same."""
+        """Split into (rest, held out). ``share`` is the fixed pseudo-random fraction held out."""
         if not int(share * len(self)):
             return self, None
-        rest, held = split_numbers(self._chosen, share)
-        return type(self)(self._arrays, rest), type(self)(self._arrays, held)
+        rest, held_out = split_indices(self._chosen, share)
+        return type(self)(self._arrays, rest), type(self)(self._arrays, held_out)
 
 
-def split_numbers(numbers: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
-    """Return the rest and a scattered ``share`` of the numbers, each in order."""
-    # RandomState's stream is frozen, so a saved run is evaluated on the same rows later.
-    held, rest = np.split(
-        np.random.RandomState(0).permutation(numbers), [int(share * len(numbers))]
+def split_indices(indices: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """Split into sorted (rest, held out), where a fixed pseudo-random ``fraction`` is held out."""
+    # RandomState is stable across numpy versions, so a saved run keeps its held-out rows.
+    held_out, rest = np.split(
+        np.random.RandomState(0).permutation(indices), [int(fraction * len(indices))]
     )
-    held.sort()
+    held_out.sort()
     rest.sort()
-    return rest, held
+    return rest, held_out
 
 
 def stack_rows(samples: Sequence[dict[str, Any]], *, apart: str = "") -> dict[str, Any]:
-    """Collate samples of ``Rows`` into tensors. The values under the key ``apart`` stay a list."""
+    """Collate dict samples into a dict of tensors. The values of the key ``apart`` stay a list."""
     columns = {name: [sample[name] for sample in samples] for name in samples[0]}
     return {
         name: values if name == apart else torch.from_numpy(np.array(values))

@@ -1,11 +1,11 @@
-"""Which samples a step trains on, worked out from the step's number alone."""
+"""Choose the samples of a training step from the step number alone, so that resuming is free."""
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
 _ROUNDS = 8
-_BLOCK = 4096  # positions shuffled in one go, to spread numpy's cost a call over many steps
+_BLOCK = 4096  # positions shuffled at once, which amortizes numpy's call overhead over many steps
 
 
 def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
@@ -18,8 +18,9 @@ def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
 def shuffled(positions: NDArray[np.int64], size: int, key: tuple[int, ...]) -> NDArray[np.int64]:
     """Return the items at ``positions`` of a pseudo-random permutation of ``range(size)``.
 
-    A Feistel network permutes a range of a power of four, and is applied again to whatever
-    lands beyond ``size``. No table is kept. Resuming relies on this order: it must not change.
+    A Feistel network permutes a range whose size is a power of four. It is applied again to any
+    result of ``size`` or more (cycle walking), so no table is needed. Resumed runs rely on this
+    order, so it must never change.
     """
     bits = np.uint64(max(2, ((size - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
@@ -39,9 +40,9 @@ def shuffled(positions: NDArray[np.int64], size: int, key: tuple[int, ...]) -> N
 
 @attrs.define(kw_only=True)
 class StepSampler:
-    """Visit ``size`` samples once an epoch, in batches, with memory that does not grow with them.
+    """Visits each of ``size`` samples once per epoch, in batches, using constant memory.
 
-    ``key`` seeds the shuffle. With None, the samples come in order.
+    ``key`` seeds the shuffle. If it is None, the samples are not shuffled.
     """
 
     size: int
@@ -52,11 +53,11 @@ class StepSampler:
 
     @property
     def steps_per_epoch(self) -> int:
-        whole, rest = divmod(self.size, self.batch_size)
-        return whole + bool(rest and not self.drop_last)
+        full, rest = divmod(self.size, self.batch_size)
+        return full + bool(rest and not self.drop_last)
 
     def samples(self, step: int) -> list[int]:
-        """The samples of a step, counted from 0, for all ranks together."""
+        """Return the sample indices of a step, for all ranks together. Steps count from 0."""
         epoch, batch = divmod(step, self.steps_per_epoch)
         start = batch * self.batch_size
         if self.key is None:
@@ -71,7 +72,7 @@ class StepSampler:
 
 
 def share(samples: list[int], part: int, parts: int) -> list[int]:
-    """One of ``parts`` consecutive slices whose lengths differ by one at most, longest first."""
+    """Return slice ``part`` of ``parts`` nearly equal slices. The longer slices come first."""
     length, longer = divmod(len(samples), parts)
     start = part * length + min(part, longer)
     return samples[start : start + length + (part < longer)]

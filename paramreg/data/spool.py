@@ -1,4 +1,4 @@
-"""Bytes that are written once and read in any order: in memory while few, and then on disk."""
+"""An append-only byte buffer that moves from memory to disk when it gets large."""
 
 import contextlib
 import os
@@ -10,11 +10,15 @@ from pathlib import Path
 from paramreg.data import cache
 from paramreg.errors import DataError
 
-_MOST_IN_MEMORY = 2**23
+_MAX_IN_MEMORY = 2**23
 
 
 class Spool:
-    """No file stays open, so it can be pickled and forked. The file goes when the original does."""
+    """An append-only byte buffer with random access.
+
+    No file stays open, so it can be pickled and forked. The file is deleted when the original
+    object is garbage collected.
+    """
 
     def __init__(self) -> None:
         self._memory = bytearray()
@@ -22,10 +26,10 @@ class Spool:
         self.size = 0
 
     def append(self, content: bytes) -> tuple[int, int]:
-        """Add bytes at the end, and return their start and count."""
+        """Append bytes, and return their (offset, length)."""
         self._memory += content
         self.size += len(content)
-        if self.size > _MOST_IN_MEMORY:
+        if self.size > _MAX_IN_MEMORY:
             with cache.writing("rows") as folder:
                 if self._file is None:
                     self._file = folder / uuid.uuid4().hex
@@ -37,7 +41,7 @@ class Spool:
         return self.size - len(content), len(content)
 
     def read(self, spans: Iterable[tuple[int, int]]) -> bytes:
-        """The bytes of each (start, count), joined."""
+        """Return the concatenated bytes of the given (offset, length) spans."""
         if self._file is None:
             return b"".join(self._memory[start : start + count] for start, count in spans)
         parts = []
@@ -47,7 +51,9 @@ class Spool:
                     file.seek(start)
                     parts.append(file.read(count))
         except OSError as error:
-            raise DataError(f"{self._file} was lost while in use ({error}). Resume.") from error
+            raise DataError(
+                f"{self._file} was lost while in use ({error}). Run the command again."
+            ) from error
         return b"".join(parts)
 
 

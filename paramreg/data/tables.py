@@ -1,4 +1,4 @@
-"""Named columns out of CSV, TSV and Parquet files."""
+"""Read named columns from CSV, TSV and Parquet files."""
 
 from collections.abc import Iterator, Sequence
 
@@ -15,9 +15,9 @@ _CELLS_IN_A_PIECE = 2**17
 def read_table(path: PathLike, names: Sequence[str]) -> Table:
     """Read the named columns into memory, and ignore the others.
 
-    In text, the header is the line that holds the names, in any letter case and spacing; it also
-    decides the delimiter. Lines above it, empty rows, repeats of the header and a last row of
-    totals are skipped.
+    In a text file, the header is the line that contains the names, ignoring letter case and
+    spacing. It also determines the delimiter. Lines above it, empty rows, repeats of the header and
+    a last row of totals are skipped.
     """
     (table,) = _read(path, names, None, False)
     return table
@@ -26,16 +26,16 @@ def read_table(path: PathLike, names: Sequence[str]) -> Table:
 def read_pieces(
     path: PathLike, names: Sequence[str], *, warn_of_gaps: bool = False
 ) -> Iterator[Table]:
-    """Yield what ``read_table`` reads, some rows at a time, in memory of a fixed size.
+    """Like ``read_table``, but yield the rows in chunks, so that memory use is bounded.
 
-    ``warn_of_gaps`` is for callers who write a result for each row: skipped rows shift those.
+    Set ``warn_of_gaps`` if you write one result per row, since a skipped row misaligns the results.
     """
     return _read(path, names, max(256, _CELLS_IN_A_PIECE // len(names)), warn_of_gaps)
 
 
 def _read(
-    path: PathLike, names: Sequence[str], most_rows: int | None, warn_of_gaps: bool
+    path: PathLike, names: Sequence[str], max_rows: int | None, warn_of_gaps: bool
 ) -> Iterator[Table]:
     if is_parquet(path):
-        return read_parquet(path, names, most_rows)
-    return read_delimited(path, names, most_rows, warn_of_gaps)
+        return read_parquet(path, names, max_rows)
+    return read_delimited(path, names, max_rows, warn_of_gaps)

@@ -1,4 +1,4 @@
-"""The two forms of labelled text: JSON Lines, and plain text with a parallel file of labels."""
+"""Parse labelled text: JSON Lines, or plain text with a parallel file of labels."""
 
 import json
 import unicodedata
@@ -15,18 +15,18 @@ from paramreg.errors import DataError, list_names
 
 _SEPARATORS = ",;\t|"
 _LABEL_SUFFIXES = (".labels", ".labels.txt", ".labels.gz", ".labels.txt.gz")
-_NAME_THE_SEPARATOR = "Set label_separator to what stands between labels."
+_NAME_THE_SEPARATOR = "Set label_separator to the separator between labels."
 
 
 class Example(NamedTuple):
-    """One row. Each of its labels stands once."""
+    """A text and its labels, without duplicates."""
 
     text: str
     labels: tuple[str, ...]
 
 
 class BadLine(Exception):
-    """What is wrong with a line. Whoever knows the file and the line number adds them."""
+    """A problem with one line. The caller adds the file name and the line number."""
 
 
 def _clean(text: str) -> str:
@@ -40,18 +40,18 @@ def _example(text: str, labels: Iterable[str]) -> Example:
 
 @attrs.frozen
 class PlainLines:
-    """A line of text, and the line of the label file that has the same number."""
+    """Parses a line of text together with the same line of the label file."""
 
     separator: str
 
     def __call__(self, text: str, labels: str = "") -> Example:
         if not text.strip():
-            raise BadLine("blank, but the label file's line is not. Are the files out of step?")
+            raise BadLine("blank, but the label file's line is not. Are the files misaligned?")
         return _example(text, labels.split(self.separator))
 
 
 class _Pairs(list):
-    """A JSON object. A dict would hide a key that is given twice."""
+    """A JSON object as (key, value) pairs, because a dict would hide duplicate keys."""
 
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_Pairs, strict=False)
@@ -59,23 +59,23 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_Pairs, strict=False)
 
 @attrs.frozen
 class JsonLines:
-    """An object on each line. Without a ``labels_key``, labels are not read."""
+    """Parses a line that holds one JSON object. If ``labels_key`` is None, labels are not read."""
 
     text_key: str
     labels_key: str | None
     separator: str | None
 
     def __call__(self, line: str) -> Example:
-        pairs = _decode(line, self._form)
+        pairs = _decode(line, self._expected_format)
         text = _value(pairs, self.text_key, "text_key")
         if not isinstance(text, str):
             raise BadLine(f"{self.text_key!r} must be a string, got {json.dumps(text):.40}.")
         labels = [] if self.labels_key is None else self._labels(pairs, self.labels_key)
-        require_whole_characters("".join([text, *labels]))
+        require_valid_unicode("".join([text, *labels]))
         return _example(text, labels)
 
     @property
-    def _form(self) -> str:
+    def _expected_format(self) -> str:
         keys = {self.text_key: "..."} | ({self.labels_key: ["..."]} if self.labels_key else {})
         return f"Each line must hold one whole object, such as {json.dumps(keys)}."
 
@@ -88,18 +88,18 @@ class JsonLines:
                 f"{value!r:.60} may be one label or several. Write a list, or set label_separator."
             )
         labels = value if type(value) is list else [value]
-        # Data frames write whole numbers as 3.0.
+        # Data frames often write the integer 3 as 3.0.
         labels = [int(x) if type(x) is float and x.is_integer() else x for x in labels]
         if not all(type(label) in (str, int) for label in labels):
             raise BadLine(
-                f"{key!r} must be a list of strings or whole numbers, or [] for none, got "
+                f"{key!r} must be a list of strings or integers, or [] for none, got "
                 f"{json.dumps(value):.40}."
             )
         return list(map(str, labels))
 
 
-def require_whole_characters(text: str) -> None:
-    """Refuse text that JSON can spell but UTF-8 cannot."""
+def require_valid_unicode(text: str) -> None:
+    """Reject unpaired surrogates, which JSON escapes allow but UTF-8 cannot encode."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -107,34 +107,34 @@ def require_whole_characters(text: str) -> None:
 
 
 def read_keys(line: str, keys: Sequence[str]) -> dict[str, Any]:
-    """The values of those of ``keys`` that a line's JSON object has, in any letter case."""
+    """Return those of ``keys`` that the line's JSON object has. Letter case is ignored."""
     pairs = _decode(line, "Each line must hold one whole object.")
-    return {key: _plain(value) for key in keys for value in _matching(pairs, key)}
+    return {key: _to_dicts(value) for key in keys for value in _matching(pairs, key)}
 
 
-def _decode(line: str, remedy: str) -> _Pairs:
+def _decode(line: str, hint: str) -> _Pairs:
     try:
         pairs = _DECODER.decode(line.strip())
     except (ValueError, RecursionError) as error:
         cause = str(error).replace("line 1 column", "column")
-        raise BadLine(f"not valid JSON ({cause}). {remedy}") from None
+        raise BadLine(f"not valid JSON ({cause}). {hint}") from None
     if not isinstance(pairs, _Pairs):
-        raise BadLine(f"not a JSON object: {line.strip():.40}. {remedy}")
+        raise BadLine(f"not a JSON object: {line.strip():.40}. {hint}")
     return pairs
 
 
-def _plain(value: Any) -> Any:
+def _to_dicts(value: Any) -> Any:
     if isinstance(value, _Pairs):
-        return {key: _plain(inner) for key, inner in value}
-    return list(map(_plain, value)) if isinstance(value, list) else value
+        return {key: _to_dicts(inner) for key, inner in value}
+    return list(map(_to_dicts, value)) if isinstance(value, list) else value
 
 
 def _matching(pairs: _Pairs, key: str) -> list[Any]:
-    """The key's one value in a list, which is empty if there is no such key."""
+    """Return the key's value as a list of one item, or an empty list if the key is absent."""
     values = [value for name, value in pairs if name == key]
     values = values or [value for name, value in pairs if column_key(name) == column_key(key)]
     if len(values) > 1:
-        raise BadLine(f"the key {key!r} stands {len(values)} times. Keep one.")
+        raise BadLine(f"the key {key!r} appears {len(values)} times. Keep one.")
     return values
 
 
@@ -146,7 +146,7 @@ def _value(pairs: _Pairs, key: str, setting: str) -> Any:
 
 
 def warn_of_gap(path: Path, line: int) -> None:
-    """Point out the first blank line between texts that each get a result."""
+    """Warn that a blank line is skipped, which misaligns the results with the input."""
     warnings.warn(
         f"{path}, line {line} is empty. Such lines get no result, so later results do not line up "
         "with the file.",
@@ -154,13 +154,13 @@ def warn_of_gap(path: Path, line: int) -> None:
     )
 
 
-def _unpacked_name(path: Path) -> Path:
+def _without_gz(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() == ".gz" else path
 
 
 def is_json_lines(path: Path, plain: Path) -> bool:
-    """Judge by the name of ``path``, or else by the first lines of its ``plain`` copy."""
-    suffix = _unpacked_name(path).suffix.lower()
+    """Detect JSON from the suffix of ``path``, or from the first lines of its UTF-8 copy."""
+    suffix = _without_gz(path).suffix.lower()
     if suffix in (".csv", ".tsv"):
         raise DataError(
             f"{path} is a table. Give JSON Lines, or a .txt file with one text on each line."
@@ -169,13 +169,13 @@ def is_json_lines(path: Path, plain: Path) -> bool:
         return True
     with plain.open("rb") as file:
         starts = [line.lstrip() for line in file.read(2**16).split(b"\n") if line.strip()]
-    # The second line counts too, so that a title above the objects is reported, not read.
+    # Check the second line too, so that a title above the records is an error and not a text.
     return any(line.startswith((b'{"', b'{ "', b'[{"')) for line in starts[:2])
 
 
 def label_file_beside(path: Path) -> Path:
     """Find ``train.labels`` or ``train.labels.txt``, gzipped or not, for ``train.txt``."""
-    names = [(_unpacked_name(path).stem + suffix).casefold() for suffix in _LABEL_SUFFIXES]
+    names = [(_without_gz(path).stem + suffix).casefold() for suffix in _LABEL_SUFFIXES]
     found = sorted(other for other in path.parent.iterdir() if other.name.casefold() in names)
     if len(found) > 1:
         raise DataError(
@@ -183,7 +183,7 @@ def label_file_beside(path: Path) -> Path:
         )
     if not found:
         raise DataError(
-            f"{path} is plain text, so its labels belong in {_unpacked_name(path).stem}.labels "
+            f"{path} is plain text, so its labels belong in {_without_gz(path).stem}.labels "
             "beside it, which does not exist. Write each line's labels on the same line there, "
             "with commas between them, or give JSON Lines."
         )
@@ -191,7 +191,7 @@ def label_file_beside(path: Path) -> Path:
 
 
 def find_separator(path: Path) -> str:
-    """Return what stands between the labels in a label file, unless that is in doubt."""
+    """Detect the separator between labels in a label file, and raise if it is ambiguous."""
     first_lines: dict[str, int] = {}
     for number, line in enumerate(map(str.strip, read_lines(path)), 1):
         if line.startswith(("[", '"', "'")):

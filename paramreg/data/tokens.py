@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Saved models rely on the words and their hashes: these must not change.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Chinese and Japanese count a character as a word
+# Saved models depend on how words are split and hashed, so neither may change.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # in Chinese and Japanese, each character is a word
 _WORD = re.compile(rf"[^\W{_UNSPACED}]+|[{_UNSPACED}]")
 _BITS = 22
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
@@ -27,7 +27,7 @@ class Bags(NamedTuple):
 
 
 def pad_rows(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
-    """A matrix as wide as the longest row, or one column wide if they are all empty."""
+    """Right-pad the rows into an int64 matrix, which has at least one column."""
     padded = np.full((len(rows), max([1, *map(len, rows)])), fill, np.int64)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
@@ -36,10 +36,10 @@ def pad_rows(rows: Sequence[Sequence[int]], fill: int) -> Tensor:
 
 @attrs.frozen(eq=False)
 class HashedWords:
-    """TF-IDF of a text's words and pairs of adjacent words, in memory of a fixed size.
+    """TF-IDF features of a text's words and word bigrams, in bounded memory.
 
-    Terms are hashed to 22 bits. The hashes that were kept stand sorted in ``hashes``, and a term's
-    index is its place there; other terms are left out. Before a bag is scaled to length 1,
+    Terms are hashed to 22 bits. ``hashes`` is the sorted vocabulary, a term's index is its position
+    there, and other terms are dropped. Each bag is normalized to unit length, from
 
         weight = (1 + log(count)) * idf * (1 + lead * exp(-position of first use / 10))
     """
@@ -49,7 +49,7 @@ class HashedWords:
 
     @classmethod
     def learn(cls, batches: Iterable[Sequence[str]], most: int, min_count: int = 2) -> Self:
-        """Keep the ``most`` hashes found in the most texts, each in at least ``min_count``."""
+        """Keep up to ``most`` of the commonest hashes that occur in ``min_count`` texts or more."""
         counts, total = np.zeros(2**_BITS, np.int64), 0
         for texts in batches:
             np.add.at(counts, _terms(texts).hashes, 1)

@@ -313,12 +313,14 @@ def causal_attention(
     *,
     bias: bool = True,
     dropout: float = 0.0,
+    scale: float | None = None,
     out_init: Initializer | None = None,
     **options: Unpack[Options],
 ) -> Tensor:
     """Self-attention over ``[..., time, width]`` in which no position sees a later one.
 
     It creates the ``fc`` layers ``qkv`` and ``out``; ``out_init`` is for the second one's weight.
+    ``scale`` multiplies the attention logits, and defaults to ``1 / sqrt(head size)``.
     """
     _check_options(causal_attention, name, options)
     width = x.shape[-1]
@@ -330,8 +332,9 @@ def causal_attention(
     with model.scope(name):
         parts = fc(model, x, "qkv", 3 * width, bias=bias, **options).split(width, -1)
         query, key, value = [part.unflatten(-1, (heads, -1)).transpose(-2, -3) for part in parts]
+        dropout = dropout if model.training else 0.0
         mixed = F.scaled_dot_product_attention(
-            query, key, value, dropout_p=dropout if model.training else 0.0, is_causal=True
+            query, key, value, dropout_p=dropout, is_causal=True, scale=scale
         )
         if out_init is not None:
             options["weight_init"] = out_init

@@ -1,6 +1,6 @@
-"""Ready recipes. They use nothing that a user's own task cannot."""
+"""The built-in tasks. They use nothing that a user's own task cannot use."""
 
-# Each is imported when a config names it, so that one task's extras never burden another.
+# A task is imported only when a config names it, so its optional dependencies stay optional.
 TASKS = {
     "causal_lm": "paramreg.tasks.causal_lm:CausalLM",
     "image_classifier": "paramreg.tasks.image_classifier:ImageClassifier",

@@ -9,28 +9,30 @@ from paramreg.errors import ConfigError
 from paramreg.schedules import is_number
 
 
-def whole(default: int, *, low: int = 1) -> Any:
-    """A whole number of at least ``low``."""
+def integer(default: int | None, *, low: int = 1) -> Any:
+    """An integer field whose value is at least ``low``. It may be None if its default is."""
 
     def check(task: object, field: Any, value: Any) -> None:
+        if value is None and default is None:
+            return
         if type(value) is not int or value < low:
-            raise ConfigError(f"{field.name} takes a whole number from {low} up, got {value!r}.")
+            raise ConfigError(f"{field.name} takes an integer of at least {low}, got {value!r}.")
 
     return attrs.field(default=default, validator=check)
 
 
-def whole_numbers(*default: int) -> Any:
-    """The sizes of any number of layers."""
+def integers(*default: int) -> Any:
+    """A field that holds a tuple of positive integers, such as layer widths."""
 
     def check(task: object, field: Any, sizes: tuple[Any, ...]) -> None:
         if any(type(size) is not int or size < 1 for size in sizes):
-            raise ConfigError(f"{field.name} takes whole numbers from 1 up, got {list(sizes)}.")
+            raise ConfigError(f"{field.name} takes positive integers, got {list(sizes)}.")
 
     return attrs.field(default=default, converter=tuple, validator=check)
 
 
-def share(default: float) -> Any:
-    """A number from 0 up to, but not including, 1."""
+def fraction(default: float) -> Any:
+    """A field whose value is in [0, 1)."""
 
     def check(task: object, field: Any, value: Any) -> None:
         if not (is_number(value) and 0 <= value < 1):
@@ -40,10 +42,14 @@ def share(default: float) -> Any:
 
 
 def names(value: str | Iterable[str]) -> tuple[str, ...]:
-    """The converter of a setting that takes one name or several."""
+    """Convert a setting that takes one name or several into a tuple."""
     return (value,) if isinstance(value, str) else tuple(value)
 
 
-def learnt(default: Any = None) -> Any:
-    """Not a setting: something that the task takes from its training data, or restores."""
-    return attrs.field(default=default, init=False, repr=False, eq=False)
+def fitted(default: Any = None, *, formerly: str | None = None) -> Any:
+    """A field that is not a setting: the task fits it to the training data, or restores it.
+
+    ``formerly`` is the name that the field has in the pickles of earlier releases.
+    """
+    metadata = {"formerly": formerly}
+    return attrs.field(default=default, init=False, repr=False, eq=False, metadata=metadata)

@@ -1,16 +1,28 @@
-"""The base of the ready tasks."""
+"""The base class of the built-in tasks."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import attrs
+
 from paramreg.training import Task
 
 
 class FileTask(Task):
-    """A task that opens all the files of a split together, since it learns from all of them."""
+    """A task that opens all files of a split together, because it fits a vocabulary or the like."""
 
     __slots__ = ()
+
+    # Subclasses pass getstate_setstate=False to attrs, so that it keeps these two methods.
+    def __getstate__(self) -> dict[str, Any]:
+        return attrs.asdict(self, recurse=False)  # type: ignore[arg-type]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also load older pickles, in which a field may be missing or have its former name."""
+        for field in attrs.fields(type(self)):  # type: ignore[arg-type]
+            fallback = state.get(field.metadata.get("formerly"), field.default)
+            object.__setattr__(self, field.name, state.get(field.name, fallback))
 
     def dataset(self, path: Path | None, split: str) -> Any:
         if path is not None:
@@ -21,5 +33,5 @@ class FileTask(Task):
         raise NotImplementedError
 
     def _without_file(self) -> Any:
-        """Return built-in training data, or raise a ``DataError`` that says how to get some."""
+        """Return built-in training data, or raise a ``DataError`` that says how to get data."""
         raise NotImplementedError

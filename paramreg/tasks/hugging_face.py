@@ -1,4 +1,4 @@
-"""A Hugging Face model's config and tokenizer, from its source or from a run folder."""
+"""Load a Hugging Face model's config and tokenizer from the hub, a folder or a run folder."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -12,9 +12,10 @@ from paramreg.errors import CheckpointError, ConfigError, import_extra
 
 @attrs.frozen
 class ModelFiles:
-    """All of a model but its weights, of which a run keeps its own copy.
+    """A model's config and tokenizer. Each run saves its own copy of them.
 
-    A subclass names the task's setting, what that takes, and the extra that the task needs.
+    For error messages, a subclass gives the task setting that names the model, the values which
+    that setting accepts, and the pip extra that the task needs.
     """
 
     SETTING: ClassVar[str]
@@ -30,12 +31,12 @@ class ModelFiles:
 
     @classmethod
     def fetch(cls, source: str | Path) -> Self:
-        """Read them from a folder or the hub."""
+        """Load the config and the tokenizer from a folder or from the hub."""
         config = cls.load(cls.library().AutoConfig.from_pretrained, source)
         tokenizer = cls.load(
             cls.library().AutoTokenizer.from_pretrained, source, "the tokenizer of "
         )
-        if len(tokenizer) <= len(tokenizer.all_special_ids):  # the library's stand-in for none
+        if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers made an empty default
             raise ConfigError(
                 f"{cls.SETTING}: {source} has no tokenizer. Write one there with save_pretrained.",
                 key=cls.SETTING,
@@ -46,10 +47,10 @@ class ModelFiles:
     def load(
         cls, from_pretrained: Callable[..., Any], source: str | Path, part: str = "", **options: Any
     ) -> Any:
-        """Call one of the library's loaders. No code that comes with a model is run."""
+        """Call a ``from_pretrained`` method, without running any code that comes with the model."""
         try:
             return from_pretrained(source, trust_remote_code=False, **options)
-        except Exception as error:  # the hub client, tokenizers and safetensors each have their own
+        except Exception as error:  # the hub client, tokenizers and safetensors share no base class
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(
                 f"{cls.SETTING}: cannot load {part}{str(source)!r} ({cause}). Give {cls.CHOICES}, "
@@ -60,7 +61,7 @@ class ModelFiles:
     @classmethod
     @contextlib.contextmanager
     def quiet(cls) -> Iterator[None]:
-        """Hide the library's progress bars, which every rank would draw over the trainer's."""
+        """Hide transformers' progress bars, which every rank would draw over the trainer's."""
         logging = cls.library().utils.logging
         was_shown = logging.is_progress_bar_enabled()
         logging.disable_progress_bar()
@@ -76,12 +77,12 @@ class ModelFiles:
 
     @classmethod
     def restore(cls, folder: Path) -> Self:
-        remedy = "Copy the whole run folder, or train again."
-        if not folder.is_dir():  # the library would take its name for one on the hub
-            raise CheckpointError(f"{folder} is missing. {remedy}")
+        hint = "Copy the whole run folder, or train again."
+        if not folder.is_dir():  # transformers would look the name up on the hub
+            raise CheckpointError(f"{folder} is missing. {hint}")
         try:
             return cls.fetch(folder)
         except ConfigError as error:
             raise CheckpointError(
-                f"{folder} is damaged. {remedy} ({error.__cause__ or error})"
+                f"{folder} is damaged. {hint} ({error.__cause__ or error})"
             ) from error

@@ -17,22 +17,23 @@ from paramreg.data.corpus import Corpus, code_points
 from paramreg.errors import ConfigError, DataError, list_names
 from paramreg.model import ModelHelper, brew
 from paramreg.registry.init import Normal
-from paramreg.tasks.fields import learnt, share, whole
+from paramreg.tasks.fields import fitted, fraction, integer
 from paramreg.tasks.files import FileTask
-from paramreg.tasks.saved import places_in, read_learnt, write_learnt
+from paramreg.tasks.saved import indices_in, read_fitted, write_fitted
 
 _SAVED = "language_model.json"
-_UNSCORED = -100  # cross_entropy's ignore_index
+_IGNORE_INDEX = -100  # cross_entropy's default
 _INITIAL_STD = 0.02
 _TEMPERATURE = 0.8
 
 
 @attrs.frozen
 class Windows:
-    """Pieces of ``corpus[start:stop]``, each ``context`` inputs and one more character long.
+    """Windows over ``corpus[start:stop]``, each with ``context`` inputs and one more character.
 
-    For training, one starts at every character. Tiled, they meet end to end and the last may be
-    short, so that each character but the first is a target exactly once.
+    For training, a window starts at every character. If ``tiled``, the windows' inputs do not
+    overlap and the last window may be shorter, so every character except the first is a target
+    exactly once.
     """
 
     corpus: Corpus
@@ -58,7 +59,7 @@ class Windows:
         return self.corpus.slices(slice(s, min(s + self.context + 1, self.stop)) for s in starts)
 
 
-@attrs.define(kw_only=True)
+@attrs.define(kw_only=True, getstate_setstate=False)
 class LanguageModel(FileTask):
     """A GPT over characters: pre-norm blocks, no biases, and a tied embedding.
 
@@ -67,22 +68,25 @@ class LanguageModel(FileTask):
     Attributes:
         layers: Transformer blocks.
         heads: Attention heads in each block.
-        width: Size of a character's vector. The blocks' hidden layers are four times as wide.
+        width: The embedding size. The blocks' hidden layers are four times as wide.
+        base_head_size: Use muP's attention scale, ``sqrt(base_head_size) / head_size``. It equals
+            the usual ``1 / sqrt(head_size)`` when ``width / heads`` is this number.
         context: Characters that the model sees at once.
         dropout: Applied to the embeddings, the attention weights and each block's outputs.
-        validation: The share at the end of the text that is held out if there is no ``data.test``.
+        validation: The fraction held out from the end of the text if there is no ``data.test``.
         sample_length: Characters to generate when training ends.
     """
 
-    layers: int = whole(4)
-    heads: int = whole(4)
-    width: int = whole(128)
-    context: int = whole(64)
-    dropout: float = share(0.0)
-    validation: float = share(0.1)
-    sample_length: int = whole(300, low=0)
-    _alphabet: str = learnt("")
-    _restored: bool = learnt(False)
+    layers: int = integer(4)
+    heads: int = integer(4)
+    width: int = integer(128)
+    base_head_size: int | None = integer(None)
+    context: int = integer(64)
+    dropout: float = fraction(0.0)
+    validation: float = fraction(0.1)
+    sample_length: int = integer(300, low=0)
+    _alphabet: str = fitted("")
+    _restored: bool = fitted(False)
 
     def __attrs_post_init__(self) -> None:
         if self.width % self.heads:
@@ -126,23 +130,26 @@ class LanguageModel(FileTask):
         return train, test if len(test) else None
 
     def collate(self, samples: list[str]) -> tuple[Tensor, Tensor]:
-        """Padding, and characters that the training text lacks, are not scored as targets."""
+        """Return (inputs, targets). Padding and unknown characters are ignored as targets."""
         known = code_points(self._alphabet)
         points = code_points("".join(text.ljust(self.context + 1, "\0") for text in samples))
         ids = np.searchsorted(known, points).clip(max=len(known) - 1)
-        ids = np.where(known[ids] == points, ids, _UNSCORED).reshape(len(samples), -1)
+        ids = np.where(known[ids] == points, ids, _IGNORE_INDEX).reshape(len(samples), -1)
         return torch.from_numpy(ids[:, :-1].clip(min=0)), torch.from_numpy(ids[:, 1:].copy())
 
     def build_model(self, train_data: object) -> ModelHelper:
-        characters = len(self._alphabet)
-        forward = _Gpt(characters, self.layers, self.heads, self.width, self.context, self.dropout)
+        sizes = (len(self._alphabet), self.layers, self.heads, self.width, self.context)
+        scale = None
+        if self.base_head_size is not None:
+            scale = math.sqrt(self.base_head_size) / (self.width // self.heads)
+        forward = _Gpt(*sizes, self.dropout, scale)
         return ModelHelper(forward).build(torch.zeros(1, 1, dtype=torch.long))
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         inputs, targets = batch
         logits = model(inputs).flatten(0, 1).float()
         total = F.cross_entropy(logits, targets.flatten(), reduction="sum")
-        return total, (targets != _UNSCORED).sum()
+        return total, (targets != _IGNORE_INDEX).sum()
 
     @torch.no_grad()
     def closing_text(self, model: nn.Module) -> str | None:
@@ -151,21 +158,21 @@ class LanguageModel(FileTask):
         ids = [max(self._alphabet.find("\n"), 0)]
         for _ in range(self.sample_length):
             logits = model(torch.tensor([ids[-self.context :]], device=device))[0, -1]
-            chances = (logits.float().cpu() / _TEMPERATURE).softmax(0)
-            ids.append(int(torch.multinomial(chances, 1, generator=generator)))
+            probabilities = (logits.float().cpu() / _TEMPERATURE).softmax(0)
+            ids.append(int(torch.multinomial(probabilities, 1, generator=generator)))
         return "".join(self._alphabet[i] for i in ids[1:]) or None
 
     def matching_rows(self, folder: Path) -> dict[str, Any]:
         if not (folder / _SAVED).exists():
             return {}
-        (alphabet,) = read_learnt(folder / _SAVED, "alphabet")
-        return {"tokens.weight": places_in(alphabet, self._alphabet)}
+        (alphabet,) = read_fitted(folder / _SAVED, "alphabet")
+        return {"tokens.weight": indices_in(alphabet, self._alphabet)}
 
     def save(self, folder: Path) -> None:
-        write_learnt(folder / _SAVED, alphabet=self._alphabet)
+        write_fitted(folder / _SAVED, alphabet=self._alphabet)
 
     def restore(self, folder: Path) -> None:
-        (self._alphabet,) = read_learnt(folder / _SAVED, "alphabet")
+        (self._alphabet,) = read_fitted(folder / _SAVED, "alphabet")
         self._restored = True
 
 
@@ -177,35 +184,50 @@ class _Gpt:
     width: int
     context: int
     dropout: float
+    attention_scale: float | None = None
 
     def __call__(self, model: ModelHelper, ids: Tensor) -> Tensor:
-        # Each block adds to the residual stream twice, so those outputs start smaller.
-        initial, small = Normal(_INITIAL_STD), Normal(_INITIAL_STD / math.sqrt(2 * self.layers))
-        x = brew.embedding(model, ids, "tokens", self.characters, self.width, weight_init=initial)
+        # Each block adds to the residual stream twice, so those layers get a smaller init.
+        weight_init, residual_init = (
+            Normal(_INITIAL_STD),
+            Normal(_INITIAL_STD / math.sqrt(2 * self.layers)),
+        )
+        x = brew.embedding(
+            model, ids, "tokens", self.characters, self.width, weight_init=weight_init
+        )
         shape = (self.context, self.width)
-        positions = model.create_param("positions.weight", shape, initial, tags="embedding")
+        positions = model.create_param("positions.weight", shape, weight_init, tags="embedding")
         x = x + positions[: ids.shape[1]]
         x = brew.dropout(model, x, self.dropout)
         for layer in range(self.layers):
-            x = brew.block(model, f"blocks.{layer}", self._block, model, x, initial, small)
+            x = brew.block(
+                model, f"blocks.{layer}", self._block, model, x, weight_init, residual_init
+            )
         x = brew.layer_norm(model, x, "norm", bias=False)
-        return brew.fc(model, x, "tokens", self.characters, bias=False)  # tied by its name
+        return brew.fc(model, x, "tokens", self.characters, bias=False)  # the same name ties it
 
-    def _block(self, model: ModelHelper, x: Tensor, initial: Normal, small: Normal) -> Tensor:
-        mixed = brew.causal_attention(
+    def _block(
+        self, model: ModelHelper, x: Tensor, weight_init: Normal, residual_init: Normal
+    ) -> Tensor:
+        attended = brew.causal_attention(
             model,
             brew.layer_norm(model, x, "attention_norm", bias=False),
             "attention",
             self.heads,
             bias=False,
             dropout=self.dropout,
-            weight_init=initial,
-            out_init=small,
+            scale=getattr(self, "attention_scale", None),  # older pickles lack the field
+            weight_init=weight_init,
+            out_init=residual_init,
         )
-        x = x + brew.dropout(model, mixed, self.dropout)
+        x = x + brew.dropout(model, attended, self.dropout)
         hidden = brew.layer_norm(model, x, "mlp_norm", bias=False)
-        hidden = brew.fc(model, hidden, "mlp.up", 4 * self.width, bias=False, weight_init=initial)
-        out = brew.fc(model, F.gelu(hidden), "mlp.down", self.width, bias=False, weight_init=small)
+        hidden = brew.fc(
+            model, hidden, "mlp.up", 4 * self.width, bias=False, weight_init=weight_init
+        )
+        out = brew.fc(
+            model, F.gelu(hidden), "mlp.down", self.width, bias=False, weight_init=residual_init
+        )
         return x + brew.dropout(model, out, self.dropout)
 
 
@@ -214,6 +236,6 @@ def _python_reference() -> str:
         from pydoc_data.topics import topics
     except ImportError as error:
         raise DataError("This Python has no pydoc_data. Set data.train to a text file.") from error
-    # Topics quote each other, and a repeat would put training text in the validation part.
+    # Topics quote each other. Drop the repeats, or training text would leak into validation.
     paragraphs = re.split(r"\n\n+", "\n\n".join(topics[name] for name in sorted(topics)))
     return "\n\n".join(dict.fromkeys(paragraphs))

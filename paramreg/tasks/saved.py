@@ -1,4 +1,4 @@
-"""What a task has learnt from its data, as a versioned JSON file, and how two such runs match."""
+"""Save and load what a task has fitted to its data, such as a vocabulary, as versioned JSON."""
 
 import json
 from collections.abc import Hashable, Iterable
@@ -12,13 +12,13 @@ from paramreg.errors import CheckpointError
 _VERSION = 1
 
 
-def write_learnt(path: Path, **values: Any) -> None:
-    """Write JSON-able ``values`` under their names."""
+def write_fitted(path: Path, **values: Any) -> None:
+    """Write JSON-serializable ``values`` under their keyword names."""
     path.write_text(json.dumps({"version": _VERSION, **values}), encoding="utf-8")
 
 
-def read_learnt(path: Path, *names: str, **optional: Any) -> list[Any]:
-    """Return the values of ``names``, then those of ``optional``, which older files may lack."""
+def read_fitted(path: Path, *names: str, **optional: Any) -> list[Any]:
+    """Return the values of ``names``, then those of ``optional``, which default as given."""
     try:
         saved = json.loads(path.read_bytes())
         if saved["version"] == _VERSION:
@@ -34,7 +34,7 @@ def read_learnt(path: Path, *names: str, **optional: Any) -> list[Any]:
     )
 
 
-def places_in(source: Iterable[Hashable], ours: Iterable[Hashable]) -> torch.Tensor:
-    """The position in ``source`` of each of ``ours``, or -1, as ``Task.matching_rows`` gives."""
-    places = {item: place for place, item in enumerate(source)}
-    return torch.tensor([places.get(item, -1) for item in ours], dtype=torch.long, device="cpu")
+def indices_in(source: Iterable[Hashable], ours: Iterable[Hashable]) -> torch.Tensor:
+    """Return the index in ``source`` of each item of ``ours``, or -1 if it is not there."""
+    indices = {item: index for index, item in enumerate(source)}
+    return torch.tensor([indices.get(item, -1) for item in ours], dtype=torch.long, device="cpu")

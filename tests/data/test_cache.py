@@ -20,10 +20,10 @@ def test_idle_copies_and_the_oldest_beyond_the_limit_are_evicted(tmp_path, monke
     add("forgotten", 40)
     add("new")
     assert left() == {"today", "yesterday", "week", "weeks", "reused", "new"}
-    monkeypatch.setattr(cache, "_MOST_BYTES", 50)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 50)
     cache.evict()
     assert left() == {"today", "yesterday", "week", "reused", "new"}
-    monkeypatch.setattr(cache, "_MOST_BYTES", 0)
+    monkeypatch.setattr(cache, "_MAX_BYTES", 0)
     cache.evict()
     assert left() == {"today", "yesterday", "reused", "new"}
 

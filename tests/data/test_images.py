@@ -84,7 +84,7 @@ def test_one_file_may_hold_both_splits(npz):
     [
         ({"photos": PIXELS}, "no array named 'images'.*only 'photos'"),
         ({"x": PIXELS, "y": LABELS[:2]}, "one label for each of its 3 images"),
-        ({"x": PIXELS, "y": LABELS / 2}, "whole numbers or names"),
+        ({"x": PIXELS, "y": LABELS / 2}, "integers or names"),
         ({"x": np.where(PIXELS == 40, np.nan, PIXELS)}, "image 1 holds NaN"),
         ({"x": PIXELS[:0]}, "expected numbers of shape"),
         ({"x": PIXELS, "y": np.array([{}, {}, {}])}, "objects are never loaded"),

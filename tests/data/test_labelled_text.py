@@ -93,7 +93,7 @@ def test_forms_of_an_object(write, line, options, labels):
         ('[{"text": "t", "labels": []}]', "not a JSON object"),
         ('{"txt": "t", "labels": []}', "no key 'text'; the keys are 'txt', 'labels'.*text_key"),
         ('{"text": "t"}', "no key 'labels'"),
-        ('{"text": "t", "text": "u", "labels": []}', "stands 2 times"),
+        ('{"text": "t", "text": "u", "labels": []}', "appears 2 times"),
         ('{"text": null, "labels": []}', "must be a string, got null"),
         ('{"text": "t", "labels": null}', r"or \[\] for none"),
         ('{"text": "t", "labels": [true]}', "list of strings"),
@@ -134,7 +134,7 @@ def test_the_label_file_and_its_separator_can_be_given(write):
     [
         ("Title\none\ntwo\n", "a\nb\n", r"a\.txt, line 3: .*a\.labels has only 2 lines"),
         ("one\ntwo\n", "\na\nb\n", r"a\.labels, line 3: .*a\.txt has only 2 lines"),
-        ("\none\ntwo\n", "a\nb\n\n", r"a\.txt, line 1: blank.*out of step"),
+        ("\none\ntwo\n", "a\nb\n\n", r"a\.txt, line 1: blank.*misaligned"),
         ("one\ntwo\n", "a\nb c\n", r"a\.labels, line 2: the space.*label_separator"),
         ("one\ntwo\n", "a,b\nb;c\n", r"a\.labels, line 2: has ';', and line 1 has ','"),
         ("one\ntwo\n", 'a\n"b,c"\n', r"a\.labels, line 2: .*quotes or brackets"),

@@ -284,7 +284,7 @@ def test_bad_records_are_refused_before_training(task, tmp_path, record, message
     [
         ("task.context=33", "at most 32 tokens"),
         ("task.lora.targets=[c_attn, q_proj]", "no layer 'q_proj'.*'c_fc'"),
-        ("task.lora.rank=0", "rank takes a whole number"),
+        ("task.lora.rank=0", "rank takes an integer"),
         ("stages=[{steps: 1}, {steps: 1, task: {lora: null}}]", "must hold for the whole run"),
     ],
 )

@@ -56,6 +56,20 @@ def test_the_model_is_a_causal_transformer_as_torch_builds_it(save):
     torch.testing.assert_close(model(ids), x @ ours["tokens.weight"].T)
 
 
+@pytest.mark.parametrize(("base_head_size", "factor"), [(8, 1.0), (2, 0.5)])
+def test_the_mup_attention_scale_is_the_usual_model_with_scaled_queries(
+    save, base_head_size, factor
+):
+    tasks = LanguageModel(**TINY, base_head_size=base_head_size), LanguageModel(**TINY)
+    mup, usual = (task.build_model(task.dataset(save("abcdefghijk"), "train")) for task in tasks)
+    for param in mup.parameters():
+        nn.init.normal_(param, std=0.5)
+    usual.load_state_dict(mup.state_dict())
+    usual.get_parameter("blocks.0.attention.qkv.weight").detach()[:16] *= factor
+    ids = torch.randint(11, (3, 8))
+    torch.testing.assert_close(mup(ids), usual(ids))
+
+
 def test_initial_weights_follow_gpt_2(save):
     task = LanguageModel()
     model = task.build_model(task.dataset(save("".join(map(chr, range(32, 127)))), "train"))

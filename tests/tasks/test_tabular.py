@@ -182,7 +182,7 @@ def test_pieces_of_several_files_on_disk_give_the_samples_of_one_in_memory(
     task, expected = opened(whole)
     monkeypatch.setenv("PARAMREG_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(tables, "_CELLS_IN_A_PIECE", 1)
-    monkeypatch.setattr(spool, "_MOST_IN_MEMORY", 12_000)
+    monkeypatch.setattr(spool, "_MAX_IN_MEMORY", 12_000)
     streaming, data = opened(*halves)
     assert len(pickle.dumps(data)) < 5000
     order = np.random.default_rng(0).permutation(900).tolist()
@@ -297,7 +297,7 @@ def test_a_stage_may_add_columns(save, tmp_path):
         ({"objective": "regression", "positive": "1"}, "positive is only for"),
         ({"bags": {"shape": "|"}}, "neither numeric nor categorical"),
         ({"bags": {"tags": ""}}, "each with its separator"),
-        ({"hidden": [8, 0]}, "hidden takes whole numbers"),
+        ({"hidden": [8, 0]}, "hidden takes positive integers"),
     ],
 )
 def test_bad_settings_are_named(settings, message):

@@ -9,7 +9,7 @@ import attrs
 import torch
 
 from paramreg.errors import ConfigError, import_extra, list_names
-from paramreg.tasks.fields import names, share, whole
+from paramreg.tasks.fields import fraction, integer, names
 
 
 @attrs.frozen(kw_only=True)
@@ -24,11 +24,11 @@ class Lora:
             peft's choice for the architecture.
     """
 
-    rank: int = whole(8)
+    rank: int = integer(8)
     alpha: float | None = attrs.field(
         default=None, validator=attrs.validators.optional(attrs.validators.gt(0))
     )
-    dropout: float = share(0.0)
+    dropout: float = fraction(0.0)
     targets: tuple[str, ...] = attrs.field(default=(), converter=names)
 
     def add_to(self, model: Any) -> Any:

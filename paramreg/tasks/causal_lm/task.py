@@ -17,7 +17,7 @@ from paramreg.data.tokens import pad_rows
 from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.tasks.causal_lm.lora import Lora, save_adapter
 from paramreg.tasks.causal_lm.tokenizing import UNSCORED, Row, Tokenizing
-from paramreg.tasks.fields import learnt, share, whole
+from paramreg.tasks.fields import fitted, fraction, integer
 from paramreg.tasks.files import FileTask
 from paramreg.tasks.hugging_face import ModelFiles
 
@@ -58,7 +58,7 @@ class _AsPrompts:
         return _Prompt(self.samples[index])
 
 
-@attrs.define(kw_only=True)
+@attrs.define(kw_only=True, getstate_setstate=False)
 class CausalLM(FileTask):
     """Fine-tune a Hugging Face language model on texts, on prompts and completions, or on chats.
 
@@ -71,16 +71,16 @@ class CausalLM(FileTask):
     """
 
     model: str | Path
-    context: int = whole(256, low=2)
+    context: int = integer(256, low=2)
     lora: Lora | None = attrs.field(
         default=None, validator=attrs.validators.optional(attrs.validators.instance_of(Lora))
     )
-    max_new_tokens: int = whole(64)
-    validation: float = share(0.1)
-    _files: _Files = learnt()
-    _generation: Any = learnt()
-    _built_with: tuple[object, ...] = learnt()
-    _restored: bool = learnt(False)
+    max_new_tokens: int = integer(64)
+    validation: float = fraction(0.1)
+    _files: _Files = fitted()
+    _generation: Any = fitted()
+    _built_with: tuple[object, ...] = fitted()
+    _restored: bool = fitted(False)
 
     def _fetched(self) -> _Files:
         self._files = self._files or _Files.fetch(self.model)

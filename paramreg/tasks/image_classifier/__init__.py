@@ -1,4 +1,4 @@
-"""Sort images into classes with a perceptron or a convolutional network."""
+"""Image classification with an MLP or a convolutional network."""
 
 from paramreg.tasks.image_classifier.task import ImageClassifier
 

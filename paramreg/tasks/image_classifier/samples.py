@@ -1,4 +1,4 @@
-"""Images from arrays or from files as samples of one shape, and what the training ones are like."""
+"""Load images from arrays or files as samples of one shape, and compute their statistics."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,13 +13,17 @@ from paramreg.data.image_files import ImageFiles, is_image_source
 from paramreg.data.images import Images, label_file, read_images
 from paramreg.errors import DataError, list_names
 
-_ARRAYS_SURVEYED, _FILES_SURVEYED = 2000, 200
-_LARGEST_OWN_SIDE, _USUAL_SIDE = 128, 64
+_ARRAYS_SAMPLED, _FILES_SAMPLED = 2000, 200
+_MAX_NATIVE_SIZE, _DEFAULT_SIZE = 128, 64
 
 
 @attrs.frozen
-class Survey:
-    """What the training images are like, once they have the model's ``shape``."""
+class ImageStatistics:
+    """The classes and pixel statistics of the training images, after resizing to ``shape``.
+
+    ``deviation`` is each channel's standard deviation, and ``brightest`` the largest pixel value.
+    The field names are keys of the saved file.
+    """
 
     shape: list[int]
     classes: list[int] | list[str]
@@ -29,13 +33,13 @@ class Survey:
 
 
 @attrs.frozen(eq=False)
-class Source:
-    """One file of arrays, one folder or one image. ``labels`` has the distinct labels."""
+class ImageSource:
+    """One file of arrays, one folder or one image. ``labels`` lists the distinct labels."""
 
     path: Path
     images: Images | ImageFiles
     labels: list[Any]
-    codes: np.ndarray | None  # each image's place in ``labels``
+    codes: np.ndarray | None  # each image's index into ``labels``
 
     @classmethod
     def open(cls, path: Path, split: str) -> Self:
@@ -53,16 +57,16 @@ class Source:
                 f"{path} has no labels. An IDX file's belong in {neighbour}, and an .npz file's "
                 "in an array named 'labels' or 'y'."
             )
-        labels, places = np.unique(images.labels, return_inverse=True)
-        return cls(path, images, labels.tolist(), places)
+        labels, codes = np.unique(images.labels, return_inverse=True)
+        return cls(path, images, labels.tolist(), codes)
 
     def __len__(self) -> int:
         return len(self.images.pixels if isinstance(self.images, Images) else self.images)
 
-    def spread(self, among: int) -> range:
-        """Evenly spaced images: this source's part of a survey of ``among`` sources."""
-        most = _ARRAYS_SURVEYED if isinstance(self.images, Images) else _FILES_SURVEYED
-        return range(0, len(self), max(1, len(self) * among // most))
+    def sample_indices(self, source_count: int) -> range:
+        """Return evenly spaced indices, for statistics over ``source_count`` sources in all."""
+        limit = _ARRAYS_SAMPLED if isinstance(self.images, Images) else _FILES_SAMPLED
+        return range(0, len(self), max(1, len(self) * source_count // limit))
 
     def pixels(self, index: int, shape: list[int]) -> np.ndarray:
         if isinstance(self.images, ImageFiles):
@@ -86,8 +90,8 @@ class Source:
             )
 
 
-def take_survey(sources: Sequence[Source], size: tuple[int, ...]) -> Survey:
-    """``size`` is (height, width), or empty for the images' own."""
+def compute_statistics(sources: Sequence[ImageSource], size: tuple[int, ...]) -> ImageStatistics:
+    """Compute the statistics at ``size``, which is (height, width) or empty for the native size."""
     labels = {label for source in sources for label in source.labels}
     classes = sorted(labels if len(set(map(type, labels))) == 1 else set(map(str, labels)))
     if len(classes) < 2:
@@ -98,15 +102,15 @@ def take_survey(sources: Sequence[Source], size: tuple[int, ...]) -> Survey:
     for source in sources:
         source.check_shape(shape, resizing=bool(size))
     count, sums, squares = 0, np.zeros(shape[0]), np.zeros(shape[0])
-    origin = sources[0].pixels(0, shape)[:, :1, :1].astype(np.float64)  # keeps the sums small
+    origin = sources[0].pixels(0, shape)[:, :1, :1].astype(np.float64)  # avoids cancellation
     for source in sources:
-        for index in source.spread(len(sources)):
+        for index in source.sample_indices(len(sources)):
             pixels = source.pixels(index, shape) - origin
             count, sums = count + pixels[0].size, sums + pixels.sum((1, 2))
             squares += np.square(pixels).sum((1, 2))
     variance = squares / count - np.square(sums / count)
     arrays = [s.images.pixels.max() if isinstance(s.images, Images) else 255 for s in sources]
-    return Survey(
+    return ImageStatistics(
         shape=shape,
         classes=classes,
         mean=(origin[:, 0, 0] + sums / count).tolist(),
@@ -115,40 +119,40 @@ def take_survey(sources: Sequence[Source], size: tuple[int, ...]) -> Survey:
     )
 
 
-def _shape(sources: Sequence[Source], size: tuple[int, ...]) -> list[int]:
+def _shape(sources: Sequence[ImageSource], size: tuple[int, ...]) -> list[int]:
     shapes = set()
     for source in sources:
         if isinstance(source.images, Images):
             channels, *own = source.images.pixels.shape[1:]
             return [channels, *(size or own)]
-        shapes |= set(map(source.images.shape, source.spread(len(sources))))
+        shapes |= set(map(source.images.shape, source.sample_indices(len(sources))))
     sizes = {shape[1:] for shape in shapes}
-    is_uniform = len(sizes) == 1 and max(map(max, sizes)) <= _LARGEST_OWN_SIDE
-    return [max(shapes)[0], *(size or (sizes.pop() if is_uniform else [_USUAL_SIDE] * 2))]
+    is_uniform = len(sizes) == 1 and max(map(max, sizes)) <= _MAX_NATIVE_SIZE
+    return [max(shapes)[0], *(size or (sizes.pop() if is_uniform else [_DEFAULT_SIZE] * 2))]
 
 
-class Samples:
-    """A source's images at the survey's shape and scale, with the numbers of their classes."""
+class ImageDataset:
+    """A source's images at the training shape and pixel range, with their class indices."""
 
-    def __init__(self, source: Source, survey: Survey, resizing: bool) -> None:
-        source.check_shape(survey.shape, resizing)
-        self._source, self._shape = source, survey.shape
-        self._is_scaled_to_1 = isinstance(source.images, ImageFiles) and survey.brightest <= 1
+    def __init__(self, source: ImageSource, statistics: ImageStatistics, resizing: bool) -> None:
+        source.check_shape(statistics.shape, resizing)
+        self._source, self._shape = source, statistics.shape
+        self._is_scaled_to_1 = isinstance(source.images, ImageFiles) and statistics.brightest <= 1
         if isinstance(source.images, Images):
             own = float(source.images.pixels.max())
-            dimmer, brighter = sorted([own, survey.brightest])
+            dimmer, brighter = sorted([own, statistics.brightest])
             if 0 < dimmer <= 1 and brighter > 100:
                 raise DataError(
                     f"{source.path}: its pixels go up to {own:g}, and those of the training images "
-                    f"to {survey.brightest:g}. Save both on one scale."
+                    f"to {statistics.brightest:g}. Save both on one scale."
                 )
-        numbers = {str(name): number for number, name in enumerate(survey.classes)}
+        numbers = {str(name): number for number, name in enumerate(statistics.classes)}
         if unknown := [name for name in source.labels if str(name) not in numbers]:
             raise DataError(
                 f"{source.path} has labels that no training image has: {list_names(unknown)}. The "
                 f"classes are {list_names(numbers)}."
             )
-        self._numbers = [numbers[str(name)] for name in source.labels]
+        self._class_ids = [numbers[str(name)] for name in source.labels]
 
     def __len__(self) -> int:
         return len(self._source)
@@ -160,15 +164,15 @@ class Samples:
             "pixels": pixels / np.float32(255) if self._is_scaled_to_1 else pixels
         }
         if source.codes is not None:
-            sample["labels"] = self._numbers[source.codes[index]]
+            sample["labels"] = self._class_ids[source.codes[index]]
         elif isinstance(source.images, ImageFiles):
             sample["file"] = str(source.images.path(index))
         return sample
 
 
 @attrs.frozen
-class Flipped:
-    """Mirrors each image left to right with a chance of one half, whenever it is read."""
+class RandomlyFlipped:
+    """Flips an image horizontally with probability 0.5 each time it is read."""
 
     images: Any
 

@@ -1,4 +1,4 @@
-"""The task's settings, hooks and network."""
+"""The ``image_classifier`` task and its network."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,10 +16,16 @@ from paramreg.data.joined import Joined
 from paramreg.data.rows import stack_rows
 from paramreg.errors import ConfigError, DataError
 from paramreg.model import ModelHelper, brew
-from paramreg.tasks.fields import learnt, share, whole_numbers
+from paramreg.tasks.fields import fitted, fraction, integers
 from paramreg.tasks.files import FileTask
-from paramreg.tasks.image_classifier.samples import Flipped, Samples, Source, Survey, take_survey
-from paramreg.tasks.saved import places_in, read_learnt, write_learnt
+from paramreg.tasks.image_classifier.samples import (
+    ImageDataset,
+    ImageSource,
+    ImageStatistics,
+    RandomlyFlipped,
+    compute_statistics,
+)
+from paramreg.tasks.saved import indices_in, read_fitted, write_fitted
 from paramreg.training import Batches
 
 _SAVED = "image_classifier.json"
@@ -30,71 +36,79 @@ _HOW_TO_GET_DATA = (
 )
 
 
-def _sides(size: int | Iterable[int]) -> tuple[int, ...]:
+def _height_and_width(size: int | Iterable[int]) -> tuple[int, ...]:
     sides = tuple(size) if isinstance(size, Iterable) else (size,)
     if len(sides) > 2 or any(type(side) is not int or side < 1 for side in sides):
         raise ConfigError(f"size takes a side or [height, width], got {size!r}.", key="size")
     return sides * 2 if len(sides) == 1 else sides
 
 
-@attrs.define(kw_only=True)
+@attrs.define(kw_only=True, getstate_setstate=False)
 class ImageClassifier(FileTask):
-    """Convolutions, if any, and then fully connected layers, on standardised pixels.
+    """Optional convolutions followed by fully connected layers, on standardized pixels.
 
     Attributes:
         size: The height and width to which images are resized. One number is both.
-        flip: Mirror half of the training images, left to right.
-        channels: One 3 x 3 convolution for each number, each of which halves height and width.
+        flip: Flip training images horizontally, at random.
+        channels: The output channels of each 3 x 3 convolution. Each has a stride of 2.
         hidden: The widths of the fully connected layers.
-        batch_norm: Normalise the output of each of those layers.
+        batch_norm: Add batch norm after each convolution and hidden layer.
         dropout: Applied before each fully connected layer that does not read pixels.
-        validation: The share of the images that is held out if there are no test images.
+        validation: The fraction of the images that is held out if there are no test images.
     """
 
-    size: tuple[int, ...] = attrs.field(default=(), converter=_sides)
+    size: tuple[int, ...] = attrs.field(default=(), converter=_height_and_width)
     flip: bool = False
-    channels: tuple[int, ...] = whole_numbers()
-    hidden: tuple[int, ...] = whole_numbers(256, 128)
+    channels: tuple[int, ...] = integers()
+    hidden: tuple[int, ...] = integers(256, 128)
     batch_norm: bool = True
-    dropout: float = share(0.0)
-    validation: float = share(0.1)
-    _survey: Survey = learnt()
-    _settled_for: tuple[int, ...] | None = learnt()  # the size, if the survey is not to be retaken
-    _files_with_test_images: list[Path] = learnt()
+    dropout: float = fraction(0.0)
+    validation: float = fraction(0.1)
+    _statistics: ImageStatistics = fitted(formerly="_survey")
+    # Statistics that were restored or warm-started are kept while ``size`` has this value.
+    _fixed_for_size: tuple[int, ...] | None = fitted(formerly="_settled_for")
+    _files_with_test_images: list[Path] = fitted()
 
     def _without_file(self) -> None:
         raise DataError(f"There is no data.train. {_HOW_TO_GET_DATA}", key="data.train")
 
-    def combined_dataset(self, paths: Sequence[Path], split: str) -> Joined | Flipped:
+    def combined_dataset(self, paths: Sequence[Path], split: str) -> Joined | RandomlyFlipped:
         for path in paths:
             if not path.exists():
                 hint = "" if split == "predict" else f" {_HOW_TO_GET_DATA}"
                 cause = FileNotFoundError(2, "No such file", str(path))
                 raise DataError(f"{path} does not exist.{hint}") from cause
-        sources = [Source.open(path, split) for path in paths]
+        sources = [ImageSource.open(path, split) for path in paths]
         if split == "train":
             arrays = [path for path in paths if not is_image_source(path)]
             self._files_with_test_images = [path for path in arrays if holds_split(path, "test")]
-            if self._settled_for != self.size:
-                self._survey, self._settled_for = take_survey(sources, self.size), None
-        data = Joined([Samples(source, self._survey, bool(self.size)) for source in sources])
-        return Flipped(data) if self.flip and split == "train" else data
+            if self._fixed_for_size != self.size:
+                self._statistics, self._fixed_for_size = (
+                    compute_statistics(sources, self.size),
+                    None,
+                )
+        data = Joined(
+            [ImageDataset(source, self._statistics, bool(self.size)) for source in sources]
+        )
+        return RandomlyFlipped(data) if self.flip and split == "train" else data
 
     def hold_out(self, data: Any) -> tuple[Any, Any]:
         if self._files_with_test_images:
             return data, self.combined_dataset(self._files_with_test_images, "test")
         train, test = (data.images if self.flip else data).split(self.validation)
-        return Flipped(train) if self.flip else train, test
+        return RandomlyFlipped(train) if self.flip else train, test
 
     def collate(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         batch = stack_rows(samples, apart="file")
-        mean, deviation = torch.tensor([self._survey.mean, self._survey.deviation])[..., None, None]
-        return batch | {"pixels": (batch["pixels"] - mean) / deviation}
+        mean, std = torch.tensor([self._statistics.mean, self._statistics.deviation])[
+            ..., None, None
+        ]
+        return batch | {"pixels": (batch["pixels"] - mean) / std}
 
     def build_model(self, train_data: object) -> ModelHelper:
-        classes = len(self._survey.classes)
+        classes = len(self._statistics.classes)
         forward = _Network(self.channels, self.hidden, classes, self.batch_norm, self.dropout)
-        return ModelHelper(forward).build(torch.zeros(2, *self._survey.shape))
+        return ModelHelper(forward).build(torch.zeros(2, *self._statistics.shape))
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> tuple[Tensor, int]:
         logits = model(batch["pixels"]).float()
@@ -106,14 +120,16 @@ class ImageClassifier(FileTask):
             loss = F.cross_entropy(logits, labels, reduction="sum")
             return float(loss), int((logits.argmax(1) == labels).sum()), len(labels)
 
-        loss, right, count = np.sum(batches.map(measure), axis=0).tolist()
-        return {"loss": loss / count, "accuracy": right / count}
+        loss, correct, count = np.sum(batches.map(measure), axis=0).tolist()
+        return {"loss": loss / count, "accuracy": correct / count}
 
     def predict(self, model: nn.Module, batch: dict[str, Any]) -> list[dict[str, Any]]:
-        chances, numbers = model(batch["pixels"]).float().softmax(1).max(1)
+        probabilities, class_ids = model(batch["pixels"]).float().softmax(1).max(1)
         records = [
-            {"label": self._survey.classes[number], "probability": round(chance, 6)}
-            for number, chance in zip(numbers.tolist(), chances.tolist(), strict=True)
+            {"label": self._statistics.classes[class_id], "probability": round(probability, 6)}
+            for class_id, probability in zip(
+                class_ids.tolist(), probabilities.tolist(), strict=True
+            )
         ]
         if "file" not in batch:
             return records
@@ -127,24 +143,24 @@ class ImageClassifier(FileTask):
     def matching_rows(self, folder: Path) -> dict[str, Any]:
         if not (folder / _SAVED).exists():
             return {}
-        ours, source = self._survey, _read_survey(folder)
-        # The source's weights were learnt on its statistics, if its pixels had the same range.
+        ours, source = self._statistics, _read_statistics(folder)
+        # The source's weights expect its normalization, so keep that if the pixel range matches.
         if ours.shape[0] == source.shape[0] and (ours.brightest <= 1) == (source.brightest <= 1):
-            self._survey = attrs.evolve(ours, mean=source.mean, deviation=source.deviation)
-            self._settled_for = self.size
-        classes = places_in(map(str, source.classes), map(str, ours.classes))
+            self._statistics = attrs.evolve(ours, mean=source.mean, deviation=source.deviation)
+            self._fixed_for_size = self.size
+        classes = indices_in(map(str, source.classes), map(str, ours.classes))
         return {"head.weight": classes, "head.bias": classes}
 
     def save(self, folder: Path) -> None:
-        write_learnt(folder / _SAVED, size=self.size, **attrs.asdict(self._survey))
+        write_fitted(folder / _SAVED, size=self.size, **attrs.asdict(self._statistics))
 
     def restore(self, folder: Path) -> None:
-        self._survey = _read_survey(folder)
-        self._settled_for = tuple(*read_learnt(folder / _SAVED, size=[]))
+        self._statistics = _read_statistics(folder)
+        self._fixed_for_size = tuple(*read_fitted(folder / _SAVED, size=[]))
 
 
-def _read_survey(folder: Path) -> Survey:
-    return Survey(*read_learnt(folder / _SAVED, *attrs.fields_dict(Survey)))
+def _read_statistics(folder: Path) -> ImageStatistics:
+    return ImageStatistics(*read_fitted(folder / _SAVED, *attrs.fields_dict(ImageStatistics)))
 
 
 @attrs.frozen
@@ -156,7 +172,7 @@ class _Network:
     dropout: float
 
     def __call__(self, model: ModelHelper, x: Tensor, encode: bool = False) -> Tensor:
-        bias = not self.batch_norm  # which would cancel it
+        bias = not self.batch_norm  # batch norm would cancel a bias
         for layer, channels in enumerate(self.channels):
             x = brew.conv(model, x, f"conv.{layer}", channels, 3, stride=2, padding=1, bias=bias)
             x = self._activate(model, x, f"conv.{layer}")
@@ -171,7 +187,7 @@ class _Network:
             return x.relu()
         if not (model.training and x[:, 0].numel() == 1):
             return brew.batch_norm(model, x, f"{layer}.norm").relu()
-        # One value has no variance, so a batch of one image uses the running statistics.
+        # A single value has no variance, so a batch of one image uses the running statistics.
         model.eval()
         try:
             return brew.batch_norm(model, x, f"{layer}.norm").relu()

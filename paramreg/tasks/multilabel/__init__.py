@@ -1,4 +1,4 @@
-"""Many labels for a text: an encoder, and a tree of sparse heads trained coarse to fine."""
+"""Multi-label text classification with an encoder and a label tree, trained coarse to fine."""
 
 from paramreg.tasks.multilabel.task import Multilabel
 

@@ -1,4 +1,4 @@
-"""What turns texts into embeddings: hashed words, or a Hugging Face model."""
+"""The text encoders: a bag of hashed words, or a Hugging Face model."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from paramreg.model import ModelHelper, brew
 from paramreg.registry.init import Uniform
 from paramreg.tasks.hugging_face import ModelFiles
 
-_SMALL = Uniform(-1e-3, 1e-3)  # a rare word should add next to nothing until it has been learnt
+_SMALL = Uniform(-1e-3, 1e-3)  # so that a rare word has almost no effect until it is trained
 
 
 @attrs.frozen
@@ -55,7 +55,7 @@ class Pretrained(ModelFiles):
             setattr(self.config, key, value)
 
     def tokenize(self, texts: Sequence[str], max_length: int) -> tuple[Tensor, Tensor]:
-        """Token ids, padded to the longest text, and the mask of those that are real."""
+        """Return the token ids, padded to the longest text, and the attention mask."""
         positions = getattr(self.config, "max_position_embeddings", None) or max_length
         limit = min(max_length, positions, self.tokenizer.model_max_length)
         rows = self.tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
@@ -63,7 +63,7 @@ class Pretrained(ModelFiles):
         return pad_rows(rows, self.tokenizer.pad_token_id or 0), mask
 
     def build(self, source: str | Path | None) -> ModelHelper:
-        """Adopt the model, with the weights of ``source``, or with any if they are to be loaded."""
+        """Build the encoder with the weights of ``source``, or from its config if that is None."""
         auto = self.library().AutoModel
         config = copy.deepcopy(self.config)
         if source is None:

@@ -1,4 +1,4 @@
-"""A sparse table for each level of the tree, with a row of weights and a bias for each node."""
+"""The classifier heads: one sparse table per tree level, with weights and a bias for each node."""
 
 import attrs
 import torch
@@ -9,13 +9,13 @@ from paramreg.model import ModelHelper, brew
 from paramreg.registry.init import External, Initializer, Normal
 from paramreg.tasks.multilabel.tree import NO_NODE, Tree
 
-_FEW_NODES = 4096  # up to here, scoring them all is faster than gathering each text's own
-_GATHERED = 2**19  # elements at a time, which stay in a CPU's cache
+_FEW_NODES = 4096  # up to this size, scoring every node is faster than gathering candidates
+_GATHERED = 2**19  # elements gathered at a time, few enough to stay in the CPU cache
 
 
 @attrs.frozen
 class Heads:
-    """The tables ``heads.1``, ``heads.2`` and so on of a model, as far as it has them."""
+    """A view of a model's tables ``heads.1``, ``heads.2`` and so on."""
 
     model: ModelHelper
     tree: Tree
@@ -40,7 +40,7 @@ class Heads:
 
     @torch.no_grad()
     def scores(self, embeddings: Tensor, nodes: Tensor, level: int) -> Tensor:
-        """Score ``nodes[i]`` for ``embeddings[i]``, in float32. Padding's scores mean nothing."""
+        """Score ``nodes[i]`` against ``embeddings[i]`` in float32. Padding's score is arbitrary."""
         table = self.model.get_parameter(f"heads.{level}.weight")
         inputs, nodes = _with_ones(embeddings), nodes.clamp(min=0)
         with torch.autocast(nodes.device.type, enabled=False):
@@ -53,8 +53,8 @@ class Heads:
     def weighted_total(
         self, embeddings: Tensor, nodes: Tensor, weights: Tensor, level: int
     ) -> Tensor:
-        """``(weights * scores).sum()`` with gradients, which need no copy of the rows."""
-        # Padding, whose weight is 0, repeats a real node, so that no other row counts as touched.
+        """Compute a differentiable ``(weights * scores).sum()`` without copying the rows."""
+        # Padding has weight 0. Point it at a real node, so the optimizer updates no extra row.
         nodes = nodes.where(nodes != NO_NODE, nodes.amax(1, keepdim=True))
         sums = self._sums(nodes, weights, level, embeddings.shape[1])
         return (sums.float() * _with_ones(embeddings)).sum()

@@ -1,4 +1,4 @@
-"""The task's settings and hooks."""
+"""The ``multilabel`` task."""
 
 import math
 import warnings
@@ -19,29 +19,29 @@ from paramreg.data.tokens import HashedWords, pad_rows
 from paramreg.errors import ConfigError, DataError, list_names
 from paramreg.model import ModelHelper, brew
 from paramreg.schedules import is_number
-from paramreg.tasks.fields import learnt, share, whole
+from paramreg.tasks.fields import fitted, fraction, integer
 from paramreg.tasks.files import FileTask
 from paramreg.tasks.multilabel.clustering import arrange_labels
 from paramreg.tasks.multilabel.encoders import BagOfWords, Pretrained
 from paramreg.tasks.multilabel.heads import Heads
 from paramreg.tasks.multilabel.search import beam_search, is_among, tree_loss
 from paramreg.tasks.multilabel.tree import NO_NODE, Tree
-from paramreg.tasks.saved import places_in, read_learnt, write_learnt
+from paramreg.tasks.saved import indices_in, read_fitted, write_fitted
 from paramreg.training import Batches, from_first_rank
 
 _SAVED, _ENCODER = "multilabel.json", "encoder"
-_RANKS = (1, 3, 5)
-_MOST_LEVELS = 32
+_PRECISION_AT = (1, 3, 5)
+_MAX_LEVELS = 32
 _FIXED_FOR_THE_RUN = ("encoder", "encoder_config", "rows", "min_count", "width", "levels")
 
 
 class Batch(NamedTuple):
     tokens: Any
-    labels: Tensor  # leaves of the tree, padded; one that training never saw is padding too
-    salts: Tensor
+    labels: Tensor  # leaf indices, padded with NO_NODE, which also stands for unknown labels
+    salts: Tensor  # a hash of each text, which seeds its choice of negatives
 
 
-@attrs.define(kw_only=True)
+@attrs.define(kw_only=True, getstate_setstate=False)
 class Multilabel(FileTask):
     """Rank labels for a text with a tree of linear heads, as XR-Transformer does.
 
@@ -49,53 +49,53 @@ class Multilabel(FileTask):
 
     Attributes:
         encoder: "hashed", or the name or folder of a Hugging Face model.
-        rows: The most words and word pairs that are kept, as rows of the hashed encoder.
-        min_count: The fewest training texts in which a kept one occurs.
+        rows: The vocabulary size of the hashed encoder, counting words and word bigrams.
+        min_count: A term must occur in at least this many training texts to be kept.
         width: The size of the hashed encoder's embeddings.
         lead: The extra weight that the hashed encoder gives to a text's first words.
-        max_length: The most tokens that a Hugging Face model reads of a text.
+        max_length: Texts are truncated to this many tokens for a Hugging Face model.
         encoder_config: Fields to change in a Hugging Face model's config.
         dropout: Applied to the embeddings.
         levels: The depth of the label tree. With 1, every label is scored.
-        level: The deepest level to train, from 1. The default is the last, that of the labels.
-        beam: The nodes of a level whose children are scored.
-        negatives: The most wrong nodes that a text trains on at each level.
-        top_k: The labels that ``predict`` gives for a text.
+        level: The deepest level to train, counting from 1. The default is the labels' level.
+        beam: The beam width: how many nodes of a level have their children scored.
+        negatives: The maximum number of negative nodes for a text at each level.
+        top_k: The number of labels that ``predict`` returns for a text.
         text_key: The text's key in JSON Lines.
         labels_key: The labels' key in JSON Lines.
-        label_separator: What stands between labels in one string, if that is in doubt.
-        validation: The share of the rows that is held out if there is no ``data.test``.
+        label_separator: The separator between labels in one string, if it is ambiguous.
+        validation: The fraction of the rows that is held out if there is no ``data.test``.
     """
 
-    encoder: Literal["hashed"] | str | Path = "hashed"  # the word wins over a folder of that name
-    rows: int = whole(131_072)
-    min_count: int = whole(2)
-    width: int = whole(256)
+    encoder: Literal["hashed"] | str | Path = "hashed"  # "hashed" is never taken as a folder
+    rows: int = integer(131_072)
+    min_count: int = integer(2)
+    width: int = integer(256)
     lead: float = 0.0
-    max_length: int = whole(128, low=4)
+    max_length: int = integer(128, low=4)
     encoder_config: Mapping[str, Any] = attrs.field(factory=dict)
-    dropout: float = share(0.0)
-    levels: int = whole(2)
+    dropout: float = fraction(0.0)
+    levels: int = integer(2)
     level: int | None = None
-    beam: int = whole(10)
-    negatives: int = whole(256)
-    top_k: int = whole(5)
+    beam: int = integer(10)
+    negatives: int = integer(256)
+    top_k: int = integer(5)
     text_key: str = "text"
     labels_key: str = "labels"
     label_separator: str | None = None
-    validation: float = share(0.1)
-    _leaves: dict[str, int] = learnt()
-    _labels: list[str] = learnt()
-    _words: HashedWords = learnt()
-    _pretrained: Pretrained | None = learnt()
-    _learnt_from: LabelledText | Joined | None = learnt()
-    _learnt_with: dict[str, Any] = learnt()
-    _restored: bool = learnt(False)
+    validation: float = fraction(0.1)
+    _leaves: dict[str, int] = fitted()
+    _labels: list[str] = fitted()
+    _words: HashedWords = fitted()
+    _pretrained: Pretrained | None = fitted()
+    _fitted_to: LabelledText | Joined | None = fitted(formerly="_learnt_from")
+    _fitted_with: dict[str, Any] = fitted(formerly="_learnt_with")
+    _restored: bool = fitted(False)
 
     def __attrs_post_init__(self) -> None:
-        if self.levels > _MOST_LEVELS:
+        if self.levels > _MAX_LEVELS:
             raise ConfigError(
-                f"levels must be at most {_MOST_LEVELS}, got {self.levels}.", key="levels"
+                f"levels must be at most {_MAX_LEVELS}, got {self.levels}.", key="levels"
             )
         if self.level is not None and not (
             type(self.level) is int and 0 < self.level <= self.levels
@@ -153,9 +153,9 @@ class Multilabel(FileTask):
         return self._pretrained.tokenize(texts, self.max_length)
 
     def build_model(self, train_data: Any) -> ModelHelper:
-        # Learnt here rather than in dataset(), so that held-out rows have no part in it.
-        if not self._restored and train_data is not self._learnt_from:
-            self._learn(train_data)
+        # Fit here and not in dataset(), so that held-out rows do not affect the vocabulary.
+        if not self._restored and train_data is not self._fitted_to:
+            self._fit(train_data)
         if self._pretrained is None:
             model = ModelHelper(BagOfWords(self.rows, self.width))
         else:
@@ -167,9 +167,9 @@ class Multilabel(FileTask):
         self._heads(model).grow(self.level or self.levels, width)
         return model
 
-    def _learn(self, data: LabelledText | Joined) -> None:
+    def _fit(self, data: LabelledText | Joined) -> None:
         self._pretrained = None
-        if not self._is_hashed:  # first, so that a wrong name shows before the data is read
+        if not self._is_hashed:  # do this first, to report a wrong name before reading the data
             self._pretrained = Pretrained.fetch(self.encoder)
             self._pretrained.change_config(self.encoder_config)
         texts = ([example.text for example in batch] for batch in data.batches(256))
@@ -180,14 +180,14 @@ class Multilabel(FileTask):
                 key="task.min_count",
             )
         self._set_labels(from_first_rank(arrange_labels(data, self._words, self.levels)))
-        self._learnt_from = data
+        self._fitted_to = data
 
     def _set_labels(self, labels: list[str]) -> None:
         self._labels, self._leaves = labels, {label: leaf for leaf, label in enumerate(labels)}
-        self._learnt_with = {name: getattr(self, name) for name in _FIXED_FOR_THE_RUN}
+        self._fitted_with = {name: getattr(self, name) for name in _FIXED_FOR_THE_RUN}
 
     def grow(self, model: Any, train_data: object, batches: Batches) -> ModelHelper:
-        for name, value in self._learnt_with.items():
+        for name, value in self._fitted_with.items():
             if getattr(self, name) != value:
                 raise ConfigError(
                     f"A stage changes task.{name}, which must hold for the whole run."
@@ -215,11 +215,11 @@ class Multilabel(FileTask):
     def metrics(self, model: Any, batches: Batches) -> dict[str, float]:
         def totals(batch: Batch) -> list[float]:
             embeddings = model(batch.tokens)
-            best = beam_search(self._heads(model), embeddings, self.beam, max(_RANKS)).nodes
+            best = beam_search(self._heads(model), embeddings, self.beam, max(_PRECISION_AT)).nodes
             hits = is_among(best, batch.labels)
             loss, count = self._loss(model, embeddings, batch)
             known = int((batch.labels != NO_NODE).sum())
-            return [count, known, float(loss), *(int(hits[:, :k].sum()) / k for k in _RANKS)]
+            return [count, known, float(loss), *(int(hits[:, :k].sum()) / k for k in _PRECISION_AT)]
 
         count, known, *sums = np.sum(batches.map(totals), axis=0).tolist()
         if not known:
@@ -228,7 +228,7 @@ class Multilabel(FileTask):
                 f"{list_names(self._labels, most=3)}.",
                 stacklevel=2,
             )
-        names = ["loss", *(f"p@{k}" for k in _RANKS)]
+        names = ["loss", *(f"p@{k}" for k in _PRECISION_AT)]
         return {name: total / count for name, total in zip(names, sums, strict=True)}
 
     def predict(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
@@ -246,17 +246,17 @@ class Multilabel(FileTask):
     def matching_rows(self, folder: Path) -> dict[str, Any]:
         if not (folder / _SAVED).exists():
             return {}
-        labels, words, levels = read_learnt(folder / _SAVED, "labels", "words", levels=self.levels)
+        labels, words, levels = read_fitted(folder / _SAVED, "labels", "words", levels=self.levels)
         if set(labels) == set(self._labels):
-            self._set_labels(labels)  # and so the source's tree
-        leaves, source = places_in(labels, self._labels), Tree.over(len(labels), levels)
+            self._set_labels(labels)  # the same order gives the same tree
+        leaves, source = indices_in(labels, self._labels), Tree.over(len(labels), levels)
         tree = Tree.over(len(self._labels), self.levels)
         matches = {
             f"heads.{level}.weight": tree.counterparts(level, source, leaves)
             for level in range(1, self.levels + 1)
         }
         if words is not None and self._pretrained is None:
-            rows = places_in(words[0], self._words.hashes.tolist())
+            rows = indices_in(words[0], self._words.hashes.tolist())
             matches["encoder.weight"] = F.pad(rows, (0, self.rows - len(rows)), value=-1)
         return matches
 
@@ -266,10 +266,10 @@ class Multilabel(FileTask):
             words = [self._words.hashes.tolist(), self._words.idf.tolist()]
         else:
             self._pretrained.save(folder / _ENCODER)
-        write_learnt(folder / _SAVED, labels=self._labels, words=words, levels=self.levels)
+        write_fitted(folder / _SAVED, labels=self._labels, words=words, levels=self.levels)
 
     def restore(self, folder: Path) -> None:
-        labels, words = read_learnt(folder / _SAVED, "labels", "words")
+        labels, words = read_fitted(folder / _SAVED, "labels", "words")
         self._set_labels(labels)
         self._pretrained = None
         if words is None:

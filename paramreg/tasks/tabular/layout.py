@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paramreg.tasks.saved import places_in
+from paramreg.tasks.saved import indices_in
 from paramreg.tasks.tabular.features import Features, Numeric
 from paramreg.tasks.tabular.target import Multiclass, Regression, Target
 
@@ -35,19 +35,19 @@ def follow(ours: Layout, source: Layout, embedding: int, hidden: tuple[int, ...]
     crossed = torch.arange(ours.cross_rows, device="cpu") + source.features.rows
     if (ours.cross_rows, ours.crosses[:1]) != (source.cross_rows, source.crosses[:1]):
         crossed.fill_(-1)
-    outputs = places_in(_outputs(source.target), _outputs(ours.target))
+    outputs = indices_in(_outputs(source.target), _outputs(ours.target))
     matches = {
         "wide.weight": (torch.cat([rows, crossed]), outputs),
         "deep.embedding.weight": rows,
         "deep.head.weight": outputs,
         "deep.head.bias": outputs,
-        "linear.weight": (outputs, places_in(source.features.numeric, ours.features.numeric)),
+        "linear.weight": (outputs, indices_in(source.features.numeric, ours.features.numeric)),
     }
     inputs = [_deep_inputs(layout.features, embedding) for layout in (source, ours)]
     if inputs[0] != inputs[1]:
         first = "deep.hidden.0.weight" if hidden else "deep.head.weight"
         units = torch.arange(hidden[0], device="cpu") if hidden else outputs
-        matches[first] = (units, places_in(*inputs))
+        matches[first] = (units, indices_in(*inputs))
     return matches
 
 
@@ -64,7 +64,7 @@ def _table_rows(ours: Features, source: Features) -> Tensor:
     for name, span in ours.spans.items():
         if name in ours.vocabularies and name in source.vocabularies:
             values = [[None, *features.vocabularies[name]] for features in (source, ours)]
-            own = places_in(*values).numpy()
+            own = indices_in(*values).numpy()
         elif name in source.spans and name not in ours.vocabularies | source.vocabularies:
             own = _buckets(ours.numeric[name], source.numeric[name])
         else:

@@ -18,9 +18,9 @@ from paramreg.errors import CheckpointError, ConfigError, DataError, suggest
 from paramreg.model import ModelHelper
 from paramreg.registry import Registry
 from paramreg.registry.matching import matched
-from paramreg.tasks.fields import learnt, names, share, whole, whole_numbers
+from paramreg.tasks.fields import fitted, fraction, integer, integers, names
 from paramreg.tasks.files import FileTask
-from paramreg.tasks.saved import read_learnt, write_learnt
+from paramreg.tasks.saved import read_fitted, write_fitted
 from paramreg.tasks.tabular.features import Features, Numeric
 from paramreg.tasks.tabular.layout import Layout, follow
 from paramreg.tasks.tabular.network import WideAndDeep
@@ -72,19 +72,19 @@ class Tabular(FileTask):
     categorical: tuple[str, ...] = attrs.field(default=(), converter=names)
     bags: Mapping[str, str] = attrs.field(factory=dict)
     crosses: tuple[tuple[str, ...], ...] = attrs.field(default=(), converter=_groups)
-    cross_rows: int = whole(65_536)
-    buckets: int = whole(16)
-    min_count: int = whole(3)
+    cross_rows: int = integer(65_536)
+    buckets: int = integer(16)
+    min_count: int = integer(3)
     match_case: bool = False
     decimal: DecimalMark | None = None
-    embedding: int = whole(8)
-    hidden: tuple[int, ...] = whole_numbers(64, 32)
-    dropout: float = share(0.0)
-    validation: float = share(0.1)
-    _features: Features = learnt()
-    _predicted: Target = learnt()
-    _settled_for: list[Any] | None = learnt()  # the features are a checkpoint's or a warm start's
-    _built: Layout = learnt()
+    embedding: int = integer(8)
+    hidden: tuple[int, ...] = integers(64, 32)
+    dropout: float = fraction(0.0)
+    validation: float = fraction(0.1)
+    _features: Features = fitted()
+    _predicted: Target = fitted()
+    _settled_for: list[Any] | None = fitted()  # the features are a checkpoint's or a warm start's
+    _built: Layout = fitted()
 
     @property
     def _feature_settings(self) -> list[Any]:
@@ -238,7 +238,7 @@ class Tabular(FileTask):
 
     def save(self, folder: Path) -> None:
         layout, keys = self._layout, self._features.keys
-        write_learnt(
+        write_fitted(
             folder / _SAVED,
             settings=self._feature_settings,
             target=[self.objective, attrs.asdict(self._predicted)],
@@ -249,7 +249,7 @@ class Tabular(FileTask):
     def _read(self, folder: Path) -> tuple[list[Any], Layout]:
         """A run's feature settings and layout. Release 0.1.0 did not record its crosses."""
         settings, numeric, categorical, bags, keys, folds_digits, classes, target, crosses = (
-            read_learnt(
+            read_fitted(
                 folder / _SAVED,
                 *("settings", "numeric", "categorical"),
                 bags={},
