@@ -11,7 +11,7 @@ from torch import Tensor
 from paramreg.errors import ConfigError, RegistryError
 from paramreg.registry import init
 from paramreg.registry.caffe2 import filler_advice
-from paramreg.weights.sources import Source, map_key
+from paramreg.weights.sources import WeightSource, map_key
 
 _MOST_HINTS = 3
 
@@ -55,7 +55,7 @@ class Fetcher:
 
     def __init__(self) -> None:
         self.misfits: dict[str, str] = {}
-        self._sources: dict[Any, tuple[Any, Source]] = {}
+        self._sources: dict[Any, tuple[Any, WeightSource]] = {}
 
     def fetch(self, external: init.External, name: str, shape: tuple[int, ...]) -> Tensor | None:
         if external.source is None:
@@ -63,11 +63,11 @@ class Fetcher:
         origin = external.source
         handle = os.fspath(origin) if isinstance(origin, str | os.PathLike) else id(origin)
         if handle not in self._sources:
-            self._sources[handle] = origin, Source(origin)  # holding the origin keeps its id
+            self._sources[handle] = origin, WeightSource(origin)  # holding the origin keeps its id
         source = self._sources[handle][1]
         key = external.key or name
         key = map_key(name, key) if isinstance(key, Mapping) else key.replace("/", ".")
-        misfit = source.misfit(name, key, shape, hint=len(self.misfits) < _MOST_HINTS)
+        misfit = source.mismatch(name, key, shape, hint=len(self.misfits) < _MOST_HINTS)
         if misfit:
             self.misfits[name] = misfit
             return None

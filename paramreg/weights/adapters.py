@@ -1,4 +1,4 @@
-"""Weights out of the folder in which peft saves a LoRA adapter."""
+"""Reading the folder in which peft saves a LoRA adapter."""
 
 import os
 import re
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from paramreg.errors import CheckpointError, list_names
 from paramreg.registry.info import ParamInfo
-from paramreg.weights.sources import Source, map_key
+from paramreg.weights.sources import WeightSource, map_key
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _WRAPPER = "base_model.model."
-# In a model, each of an adapter's parameters has the adapter's name in its own. The file omits it.
+# In the model, a parameter's name includes the adapter's name. In the file, it does not.
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:A|B|embedding_A|embedding_B))\.\w+")
 _OTHER_FORMS = re.compile(r"(\.lora_magnitude_vector)\.\w+\.weight|\.modules_to_save\.\w+")
 
@@ -32,11 +32,11 @@ def is_adapter(origin: object) -> bool:
     return _file_of(origin) is not None
 
 
-def matched(
+def read_adapter(
     records: list[ParamInfo], origin: object, prefixes: Mapping[str, str] | None
 ) -> tuple[list[ParamInfo], dict[str, Tensor]]:
-    """Return the records that belong to an adapter, and the file's values by their names."""
-    source = Source(str(_file_of(origin)))
+    """Return the records that belong to an adapter, and the file's values under their names."""
+    source = WeightSource(str(_file_of(origin)))
     stored = {key.removeprefix(_WRAPPER): key for key in source.entries}
     keys = {}
     for info in records:

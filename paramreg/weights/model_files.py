@@ -1,4 +1,4 @@
-"""Weight files: each tensor once, with its master's bits."""
+"""Saving and loading a model's weights, at the precision of their master copies."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from paramreg.weights.sources import (
     FORMAT_VERSION,
     VERSION_KEY,
     Origin,
-    Source,
+    WeightSource,
     map_key,
 )
 
@@ -45,7 +45,7 @@ def save_weights(model_or_registry: nn.Module | Registry, path: str | os.PathLik
 
 
 def write_weights(registry: Registry, path: Path | None) -> None:
-    """Write a weight file, a block at a time. A rank with no path only sends its shards."""
+    """Write a weight file in chunks. A rank without a path only sends its shards."""
     metadata = file_metadata(registry)
     if path is not None or any(is_sharded(info.param) for info in registry):
         values = {info.name: info.full_value for info in registry}
@@ -53,7 +53,7 @@ def write_weights(registry: Registry, path: Path | None) -> None:
 
 
 def file_metadata(registry: Registry) -> dict[str, str]:
-    """Return the metadata of a weight file, having checked that every record has a value."""
+    """Return the metadata of a weight file. Raise if some parameter has no value yet."""
     empty = [info.name for info in registry if info.param.is_meta or info.unfilled]
     if empty:
         raise CheckpointError(f"{list_names(empty)} have no values to save. Load them first.")
@@ -68,21 +68,21 @@ def load_weights(
     *,
     prefixes: Mapping[str, str] | None = None,
 ) -> None:
-    """Fill every record in place, reading one tensor at a time. Ties stay tied.
+    """Load every parameter in place, one tensor at a time. Tied parameters stay tied.
 
     All missing names and wrong shapes are reported together, before anything is changed. Keys
     that the model lacks are ignored; to load a part of the model, pass ``registry.select(...)``.
 
     Args:
-        model_or_registry: What to fill.
+        model_or_registry: The model, or the selection of its parameters, to load.
         path: A safetensors, ``.npz`` or weights-only ``.pt`` file, a run or checkpoint folder, a
             Hugging Face model or peft adapter folder, or a mapping.
         prefixes: Maps scopes of the model to their names in the file; ``""`` is the top level.
     """
     records = list(registry_of(model_or_registry))
     if adapters.is_adapter(path):
-        (records, path), prefixes = adapters.matched(records, path, prefixes), None
-    source = Source(path)
+        (records, path), prefixes = adapters.read_adapter(records, path, prefixes), None
+    source = WeightSource(path)
     if "" in source.entries and len(records) > 1:
         raise CheckpointError(
             f"There is one unnamed tensor in {source.label}, for {len(records)} parameters. "
@@ -95,7 +95,7 @@ def load_weights(
         present = [key for key in dict.fromkeys(candidates) if source.find(key)]
         keys[info] = (present or candidates)[0]
         hint = len(problems) < _MOST_HINTS
-        problem = source.misfit(info.name, keys[info], info.shape, hint=hint)
+        problem = source.mismatch(info.name, keys[info], info.shape, hint=hint)
         if problem := problem or _other_problem(info, source, present):
             problems.append(problem)
     if problems:
@@ -111,7 +111,7 @@ def load_weights(
             info.set_value(source.read(key))
 
 
-def _other_problem(info: ParamInfo, source: Source, keys: list[str]) -> str | None:
+def _other_problem(info: ParamInfo, source: WeightSource, keys: list[str]) -> str | None:
     if info.param.is_meta:
         return f"{info.name!r} is on the meta device. Call to_empty(device=...) first."
     for key in keys[1:]:

@@ -1,4 +1,4 @@
-"""Named tensors in a mapping or a file: shapes are known at once, values read on demand."""
+"""Named tensors in a mapping or a file. Their values are read only when they are needed."""
 
 import contextlib
 import functools
@@ -18,15 +18,15 @@ from torch import Tensor
 from paramreg.errors import CheckpointError, ParamregError, suggest
 from paramreg.registry.names import dotted, is_within, join
 from paramreg.registry.tensors import full_tensor
-from paramreg.weights.tensor_files import Entry, open_file, open_index
+from paramreg.weights.tensor_files import LazyTensor, open_file, open_index
 
 Origin: TypeAlias = Tensor | np.ndarray | Mapping[str, Any] | str | os.PathLike
 
 FORMAT_VERSION = 1
 VERSION_KEY, ALIASES_KEY = "paramreg.version", "paramreg.aliases"
 INDEX_KEY = "paramreg.index"  # in a checkpoint's file: the index that lists the other files
-REREAD = "_paramreg_reread"  # on a tensor from a file: a function that reads it again
-# What torch.compile, DDP and checkpoint wrappers put into the keys of a ``state_dict``.
+REREAD = "_paramreg_reread"  # an attribute of a tensor from a file: a function to read it again
+# The parts that torch.compile, DDP and checkpoint wrappers put into the keys of a ``state_dict``.
 _WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+|(?<=\.)(_orig_mod|_checkpoint_wrapped_module)\.")
 _FOLDER_FILES = (
     "weights.safetensors",
@@ -36,8 +36,8 @@ _FOLDER_FILES = (
 )
 
 
-class Source:
-    """The tensors of one origin, by key. A lone tensor answers to any key."""
+class WeightSource:
+    """The tensors of one file or mapping, by key. A single unnamed tensor matches every key."""
 
     def __init__(self, origin: Origin) -> None:
         if isinstance(origin, str | os.PathLike):
@@ -55,12 +55,12 @@ class Source:
         self._is_file = isinstance(origin, str | os.PathLike)
         self._unwrapped = {_WRAPPERS.sub("", key): entry for key, entry in self.entries.items()}
 
-    def find(self, key: str) -> Entry | None:
-        """Return the entry with this key, if need be behind ``module.`` or ``_orig_mod.``."""
+    def find(self, key: str) -> LazyTensor | None:
+        """Return the tensor with this key, ignoring prefixes such as ``module.`` if need be."""
         return self.entries.get(key) or self._unwrapped.get(key) or self.entries.get("")
 
-    def misfit(self, name: str, key: str, shape: tuple[int, ...], *, hint: bool) -> str | None:
-        """Say why ``key`` cannot fill the parameter ``name``, if it cannot."""
+    def mismatch(self, name: str, key: str, shape: tuple[int, ...], *, hint: bool) -> str | None:
+        """Return the reason why ``key`` cannot be loaded into the parameter ``name``, or None."""
         entry = self.find(key)
         what = repr(name) if key == name else f"{name!r} (as {key!r})"
         if entry is None:
@@ -71,7 +71,7 @@ class Source:
         return None
 
     def read(self, key: str, rows: slice | None = None) -> Tensor:
-        """Return a tensor, or some of its rows. It may be a view of the origin."""
+        """Return a tensor, or some of its rows. It may share memory with the source."""
         with self._reading():
             entry = self.find(key) or self.entries[key]
             tensor = entry.read() if rows is None else entry.rows(rows)
@@ -118,18 +118,18 @@ def _to_tensor(value: Tensor | np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(value, dtype=value.dtype.newbyteorder("=")))
 
 
-def _flatten(value: Any, key: str = "") -> dict[str, Entry]:
-    """Nested mappings, as in a trainer's checkpoint, become dotted keys."""
+def _flatten(value: Any, key: str = "") -> dict[str, LazyTensor]:
+    """Return the tensors of nested mappings, such as a trainer's checkpoint, under dotted keys."""
     if isinstance(value, Tensor | np.ndarray):
-        return {key: Entry(tuple(value.shape), functools.partial(_to_tensor, value))}
-    entries: dict[str, Entry] = {}
+        return {key: LazyTensor(tuple(value.shape), functools.partial(_to_tensor, value))}
+    entries: dict[str, LazyTensor] = {}
     if isinstance(value, Mapping):
         for name, inner in value.items():
             entries |= _flatten(inner, join(key, dotted(str(name))))
     return entries
 
 
-def _open_safetensors(path: Path) -> dict[str, Entry]:
+def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     entries, metadata = open_file(path)
     if int(metadata.get(VERSION_KEY, 1)) > FORMAT_VERSION:
         raise CheckpointError(
@@ -142,18 +142,18 @@ def _open_safetensors(path: Path) -> dict[str, Entry]:
     return {alias: entries[key] for alias, key in aliases.items()} | entries
 
 
-def _open_model_index(path: Path) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+def _open_model_index(path: Path) -> dict[str, LazyTensor]:
+    entries: dict[str, LazyTensor] = {}
     for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
         entries |= _open_safetensors(path.parent / Path(shard).name)
     return entries
 
 
-def _open_npy(path: Path) -> dict[str, Entry]:
+def _open_npy(path: Path) -> dict[str, LazyTensor]:
     return _flatten(np.load(path, mmap_mode="r", allow_pickle=False))
 
 
-def _open_npz(path: Path) -> dict[str, Entry]:
+def _open_npz(path: Path) -> dict[str, LazyTensor]:
     def read(member: str) -> Tensor:
         with np.load(path, allow_pickle=False) as arrays:
             return _to_tensor(arrays[member])
@@ -168,18 +168,18 @@ def _open_npz(path: Path) -> dict[str, Entry]:
                     shape, _, dtype = np.lib.format.read_array_header_2_0(file)
             if dtype.kind in "biufc":
                 key = dotted(member.removesuffix(".npy"))
-                entries[key] = Entry(shape, functools.partial(read, member))
+                entries[key] = LazyTensor(shape, functools.partial(read, member))
     return entries
 
 
-def _open_pt(path: Path) -> dict[str, Entry]:
+def _open_pt(path: Path) -> dict[str, LazyTensor]:
     mappable = zipfile.is_zipfile(path)
     return _flatten(torch.load(path, map_location="cpu", weights_only=True, mmap=mappable))
 
 
-def _opener(path: Path) -> Callable[[Path], dict[str, Entry]]:
+def _opener(path: Path) -> Callable[[Path], dict[str, LazyTensor]]:
     with path.open("rb") as file:
-        # Safetensors start with the length of a JSON header. Suffixes are less to be trusted.
+        # A safetensors file starts with the length of a JSON header, whatever its suffix is.
         if file.read(9)[7:] == b"\0{":
             return _open_safetensors
     by_suffix = {".json": _open_model_index, ".npy": _open_npy, ".npz": _open_npz}

@@ -1,7 +1,7 @@
 """Write safetensors files a block at a time, and read rows of the tensors in them.
 
-The library's writer takes all tensors at once, and orders the metadata at random, so that equal
-weights would give unequal files.
+The safetensors library needs all tensors in memory to write them. It also orders the metadata at
+random, so equal weights would give different files.
 """
 
 import collections
@@ -43,8 +43,8 @@ _DTYPE_NAMES = {
 }
 
 
-class Entry(NamedTuple):
-    """A stored tensor. ``read_rows`` is set where some rows can be read without the others."""
+class LazyTensor(NamedTuple):
+    """A tensor that is not read yet. ``read_rows`` is set if rows can be read on their own."""
 
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
@@ -59,20 +59,21 @@ def encode(
 ) -> Iterator[Any]:
     """Yield the bytes of a safetensors file, holding one block of one tensor at a time.
 
-    Each tensor is asked for twice. If any is sharded, every rank must run through this.
+    Each function in ``tensors`` is called twice. If any tensor is sharded, every rank must iterate
+    over the whole result.
     """
-    forms = {}
+    specs = {}
     for name, get in tensors.items():
         tensor = get()
         if tensor.dtype not in _DTYPE_NAMES or tensor.layout != torch.strided:
             raise OSError(f"safetensors cannot hold {name!r}, a {tensor.layout} of {tensor.dtype}")
-        forms[name] = tensor.dtype, tensor.shape
+        specs[name] = tensor.dtype, tensor.shape
     # The widest dtypes first, so that every tensor is aligned.
-    order = sorted(forms, key=lambda name: (-forms[name][0].itemsize, name))
+    order = sorted(specs, key=lambda name: (-specs[name][0].itemsize, name))
     header: dict[str, Any] = {"__metadata__": dict(metadata)}
     end = 0
     for name in order:
-        dtype, shape = forms[name]
+        dtype, shape = specs[name]
         start, end = end, end + math.prod(shape) * dtype.itemsize
         header[name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -86,12 +87,12 @@ def encode(
 
 
 def _buffer(data: Tensor) -> Any:
-    """Return a tensor's bytes without a copy. ``numpy()`` would bar its storage from resizing."""
+    """Return a tensor's bytes without a copy. ``numpy()`` would make its storage unresizable."""
     return np.from_dlpack(data)
 
 
 def _blocks(tensor: Any) -> Iterator[Tensor]:
-    """Yield a tensor in consecutive blocks of rows, each valid until the next is asked for."""
+    """Yield a tensor in consecutive blocks of rows. A block may reuse the last one's memory."""
     if tensor.nbytes <= BLOCK_BYTES or (is_sharded(tensor) and not is_row_sharded(tensor)):
         yield full_tensor(tensor)
         return
@@ -114,7 +115,11 @@ def _blocks(tensor: Any) -> Iterator[Tensor]:
 
 
 def write(path: Path | None, blocks: Iterator[Any]) -> None:
-    """Write what ``encode`` yields. With no path, or after a failure, only keep ranks in step."""
+    """Write what ``encode`` yields.
+
+    Without a path, or after a failure, the blocks are still consumed, because the other ranks wait
+    for this one in their collectives.
+    """
     try:
         if path is not None:
             with path.open("wb") as file:
@@ -125,24 +130,26 @@ def write(path: Path | None, blocks: Iterator[Any]) -> None:
     collections.deque(blocks, maxlen=0)
 
 
-def open_file(path: Path) -> tuple[dict[str, Entry], dict[str, str]]:
+def open_file(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """Return the tensors and the metadata of a safetensors file."""
     shared = safetensors.safe_open(path, framework="pt", device="cpu")
 
     def read(key: str, is_large: bool) -> Tensor:
-        # Pages that have been read stay in the process until their mapping ends.
+        # Pages that were read stay resident until they are unmapped, so map a large tensor alone.
         file = safetensors.safe_open(path, framework="pt", device="cpu") if is_large else shared
         return file.get_tensor(key)
 
     shapes = {key: tuple(shared.get_slice(key).get_shape()) for key in shared.keys()}  # noqa: SIM118
     entries = {
-        key: Entry(shape, functools.partial(read, key, math.prod(shape) >= _OWN_MAPPING_ELEMENTS))
+        key: LazyTensor(
+            shape, functools.partial(read, key, math.prod(shape) >= _OWN_MAPPING_ELEMENTS)
+        )
         for key, shape in shapes.items()
     }
     return entries, shared.metadata() or {}
 
 
-def open_index(path: Path, section: str) -> dict[str, Entry]:
+def open_index(path: Path, section: str) -> dict[str, LazyTensor]:
     """Return the tensors of one section of a checkpoint's index, whichever files hold them."""
     opened = functools.cache(lambda name: open_file(path.parent / name)[0])
     entries = {}
@@ -153,11 +160,13 @@ def open_index(path: Path, section: str) -> dict[str, Entry]:
             entries[key] = shards[0][1]
         else:
             read_rows = functools.partial(_join_rows, shards)
-            entries[key] = Entry(shape, functools.partial(read_rows, slice(0, shape[0])), read_rows)
+            entries[key] = LazyTensor(
+                shape, functools.partial(read_rows, slice(0, shape[0])), read_rows
+            )
     return entries
 
 
-def _join_rows(shards: list[tuple[int, Entry]], rows: slice) -> Tensor:
+def _join_rows(shards: list[tuple[int, LazyTensor]], rows: slice) -> Tensor:
     parts = [
         shard.rows(slice(max(0, rows.start - first), rows.stop - first))
         for first, shard in shards

@@ -78,9 +78,11 @@ def test_every_problem_is_reported_before_anything_changes():
 
 
 def test_only_the_selected_tensors_are_read(path, monkeypatch):
-    model, read, keys = network(), sources.Source.read, []
+    model, read, keys = network(), sources.WeightSource.read, []
     pr.save_weights(network(), path)
-    monkeypatch.setattr(sources.Source, "read", lambda s, key: keys.append(key) or read(s, key))
+    monkeypatch.setattr(
+        sources.WeightSource, "read", lambda s, key: keys.append(key) or read(s, key)
+    )
     pr.load_weights(pr.Registry.from_module(model).select(tags="bias"), path)
     assert keys == ["bn.bias", "head.bias"]
 

@@ -17,7 +17,7 @@ from paramreg.training.distributed import ranks
 from paramreg.training.loop.progress import Progress
 from paramreg.training.outputs import folder
 from paramreg.weights import load_weights
-from paramreg.weights.tensor_files import Entry, open_file, open_index
+from paramreg.weights.tensor_files import LazyTensor, open_file, open_index
 
 
 class OptimizerState(NamedTuple):
@@ -80,7 +80,7 @@ def load(checkpoint: Path, optimizer: RegistryOptimizer) -> None:
     optimizer.load_state_dict({"state": by_index, "param_groups": groups})
 
 
-def _read_state(entry: Entry, own: Tensor | None, param: Tensor | None) -> Tensor:
+def _read_state(entry: LazyTensor, own: Tensor | None, param: Tensor | None) -> Tensor:
     """Return stored state as the optimizer takes it, if possible in the tensor that it has."""
     like: Any = own if own is not None and own.shape == entry.shape else None
     if like is None and entry.read_rows is not None:  # it was sharded, as its parameter was

@@ -15,7 +15,7 @@ from paramreg.training.outputs import folder
 from paramreg.training.settings import WarmStart
 from paramreg.training.task import Task
 from paramreg.weights import load_weights
-from paramreg.weights.sources import Source, map_key
+from paramreg.weights.sources import WeightSource, map_key
 
 
 def selected(registry: Registry, selector: Selector, key: str) -> Registry:
@@ -46,7 +46,9 @@ def warm_start(
             others = chosen.select(exclude=[glob.escape(info.name) for info in matches] or None)
             load_weights(others, source, prefixes=start.prefixes)
             for info, indices in matches.items():
-                _load_matched(info, Source(source), map_key(info.name, start.prefixes), indices)
+                _load_matched(
+                    info, WeightSource(source), map_key(info.name, start.prefixes), indices
+                )
                 rows = indices[0] if isinstance(indices, tuple) else indices
                 if fresh := int((rows < 0).sum()):
                     text = f"{fresh:,} of the {len(rows):,} rows of {info.name!r} start fresh."
@@ -63,9 +65,9 @@ def _matches(task: Task, source: Path, chosen: Registry) -> dict[ParamInfo, Matc
     return {chosen[name]: matches for name, matches in by_name.items() if name in chosen}
 
 
-def _load_matched(info: ParamInfo, source: Source, key: str, matches: Matches) -> None:
+def _load_matched(info: ParamInfo, source: WeightSource, key: str, matches: Matches) -> None:
     if source.find(key) is None:
-        raise CheckpointError(source.misfit(info.name, key, info.shape, hint=True))
+        raise CheckpointError(source.mismatch(info.name, key, info.shape, hint=True))
     rows, *others = matches if isinstance(matches, tuple) else (matches,)
     ours: Any = info.full_value()
     mesh = ours.device_mesh if is_row_sharded(ours) else None

@@ -23,7 +23,7 @@ from paramreg.training.sharded.access import GatheredOnRead, gathered_on_call
 from paramreg.training.sharded.gathering import Rounds, Unit
 from paramreg.training.sharded.placement import replace_parameters, to_meta
 from paramreg.training.sharded.tables import ShardedTable
-from paramreg.weights.sources import Source
+from paramreg.weights.sources import WeightSource
 
 # A larger model is not gathered at the end of a run, if its weights have been written to a file.
 GATHERED_AT_END_BYTES = 1 << 26
@@ -204,7 +204,7 @@ class Sharded(Parallel):
         if weights is None or not is_large or not all(self.job.gather_objects(weights.exists())):
             self.release()
             return
-        source = Source(weights)
+        source = WeightSource(weights)
         mapped = {info: _holding(info, source.read(info.name)) for info in self._sharded()}
         for info in mapped:
             info.value.drop_master()

@@ -90,7 +90,7 @@ class ShardedTable:
         """Send each part to its owner, in every group of shards that lies within ``group``."""
         owners_in_group = self._mesh.size(self._mesh.ndim - 1)
         copies = dist.get_world_size(group) // owners_in_group
-        rows_each = max(1, -(-self._length // owners_in_group))
+        rows_each = max(1, rows_of(self._length, self._mesh, position=0).stop)
         owners, order = torch.sort(bags.rows // rows_each, stable=True)
         keys = owners * bags.number + bags.bags[order]
         is_first = torch.diff(keys, prepend=keys.new_full((1,), -1)) != 0
