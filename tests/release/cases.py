@@ -1,4 +1,4 @@
-"""The models and steps behind the stored files, in the API of release 0.1.0.
+"""The models and steps behind the stored files, in the API of the first release.
 
 The pickles name ``forward`` in this module. Gradients are drawn, not computed, so that they are
 the same on every CPU.

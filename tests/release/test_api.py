@@ -1,6 +1,6 @@
-"""Every name, argument and flag of release 0.1.0 still exists. Additions pass, removals fail.
+"""Every name, argument and flag of each release still exists. Additions pass, removals fail.
 
-``api.txt`` is that release's ``tests/public_api.txt``. Never regenerate it.
+``api.txt`` and ``api_2.txt`` are the releases' own ``tests/public_api.txt``. Never regenerate them.
 """
 
 import ast
@@ -11,7 +11,9 @@ from pathlib import Path
 
 import attrs
 import pytest
+import torch
 
+import paramreg as pr
 from paramreg.cli.arguments import make_parsers
 from paramreg.rules import RULES
 from paramreg.tasks import TASKS
@@ -94,6 +96,9 @@ def broken_promises(line, owner):
             if line.startswith(" "):
                 if attrs.has(find(owner)) and name[1:] in attrs.fields_dict(find(owner)):
                     return
+                if owner == "paramreg.RegistryOptimizer" and not signature:
+                    getattr(pr.RegistryOptimizer(torch.nn.Linear(1, 1), pr.SGD()), name[1:])
+                    return
                 name = owner + name
             value = find(name)
             if signature and "Protocol" not in bases:
@@ -117,8 +122,9 @@ def faults(lines):
     return found
 
 
-def test_all_that_was_released_is_still_there():
-    assert faults((HERE / "api.txt").read_text(encoding="utf-8").splitlines()) == []
+@pytest.mark.parametrize("snapshot", ["api.txt", "api_2.txt"])
+def test_all_that_was_released_is_still_there(snapshot):
+    assert faults((HERE / snapshot).read_text(encoding="utf-8").splitlines()) == []
 
 
 @pytest.mark.parametrize(

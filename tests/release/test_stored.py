@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens, and training goes on as it did under that release."""
+"""What the first release stored still opens, and training goes on as it did under that release."""
 
 import json
 import shutil
@@ -19,7 +19,8 @@ ROWS_TO_PREDICT = {
     "multilabel": "texts.jsonl",
 }
 TASKS = ["language_model", *ROWS_TO_PREDICT]
-# Shares of the distance that a tensor moved. Products in bfloat16 differ between CPUs.
+# Shares of the distance that a tensor moved. Products in bfloat16 differ between CPUs,
+# and in a narrow format a difference in the last bit can round the other way.
 FLOAT32, BFLOAT16 = 1e-3, 5e-2
 
 
@@ -30,8 +31,8 @@ def assert_moved_alike(ours, theirs, start, tolerance):
         assert (ours[name] - value).norm() <= tolerance(name) * moved, name
 
 
-def assert_goes_on(model, optimizer, case):
-    before, after = torch.load(STORED / "seen.pt")[case]
+def assert_goes_on(model, optimizer, case, stored=STORED):
+    before, after = torch.load(stored / "seen.pt")[case]
     loaded = cases.observe(model, optimizer)
     torch.testing.assert_close(loaded["values"], before["values"], rtol=0, atol=0)
     torch.testing.assert_close(loaded["output"], before["output"], rtol=0.03, atol=0.03)
@@ -43,7 +44,7 @@ def assert_goes_on(model, optimizer, case):
         trained["values"],
         after["values"],
         before["values"],
-        lambda name: BFLOAT16 if name.startswith("muon") else FLOAT32,
+        lambda name: BFLOAT16 if name.startswith(("muon", "narrow")) else FLOAT32,
     )
     return trained, after
 
@@ -75,8 +76,8 @@ def test_a_state_dict_brings_its_own_rules():
 
 def copy_of(run, folder):
     copy = shutil.copytree(run, folder / run.name)
-    config = copy / "config.yaml"
-    config.write_text(config.read_text().replace("/DATA", str(STORED / "data")))
+    for config in copy.rglob("*.yaml"):
+        config.write_text(config.read_text().replace("/DATA", str(STORED / "data")))
     return copy
 
 

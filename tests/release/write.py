@@ -1,4 +1,4 @@
-"""Write ``stored/``. It was run once, with release 0.1.0 (commit e4bb29e), and stays as a record.
+"""Write ``stored/``. It was run once, with the first release (commit e4bb29e).
 
 To repeat it, copy this folder into a checkout of that commit and run
 ``python -m tests.release.write`` there. Files of a later release belong in a folder of their own.
