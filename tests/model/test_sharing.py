@@ -1,7 +1,6 @@
 """Scopes and sharing, against Caffe2's recorded behaviour and against a plain resolver."""
 
 import contextlib
-import json
 
 import pytest
 import torch
@@ -77,10 +76,10 @@ class Caffe2Program:
         assert slashed(getattr(model, QUERIES[step["method"]])(step["scope"])) == step["expect"]
 
 
-def test_every_caffe2_case_without_a_quirk(shared):
-    cases = json.loads(shared("reference/caffe2_sharing.json").read_text())["cases"]
+def test_every_caffe2_case_without_a_quirk(reference):
+    cases = reference("caffe2_sharing")["cases"]
     cases = [case for case in cases if "quirk" not in case]
-    assert len(cases) >= 30
+    assert len(cases) >= (30 if reference.is_whole else 8)
     for case in cases:
         program = Caffe2Program()
         program.run(case["program"])

@@ -1,7 +1,4 @@
-"""Outputs of the real MXNet, Caffe2 and FBGEMM, replayed through the public API.
-
-The cases are read when a test runs, so that the suite stands without them.
-"""
+"""Outputs of the real MXNet, Caffe2 and FBGEMM, replayed through the public API."""
 
 import json
 
@@ -18,10 +15,6 @@ from tests.optim.cases import model_of
 backends = pytest.mark.parametrize("backend", ["torch", "numba"])
 
 
-def load(shared, name):
-    return json.loads(shared(f"reference/{name}.json").read_text())
-
-
 def assert_matches(found, expected, case, rtol=2e-5, atol=2e-6):
     expected = torch.tensor(expected, dtype=torch.float32)
     found = found.detach().float()
@@ -34,8 +27,8 @@ FLOAT16_STEP = 2.0**-10
 
 
 @backends
-def test_mxnet_lamb(shared, backend):
-    for case in load(shared, "mxnet_lamb")["cases"]:
+def test_mxnet_lamb(reference, backend):
+    for case in reference("mxnet_lamb")["cases"]:
         args, dtype = case["args"], getattr(torch, case["dtype"])
         rule = pr.LAMB(
             lr=args.get("learning_rate", 1e-3),
@@ -124,10 +117,14 @@ def caffe2_rule(case):
     return pr.Adadelta(lr=rates.__getitem__, rho=args["decay"], eps=args["epsilon"])
 
 
-@backends
-def test_caffe2_optimizers(shared, backend):
-    cases = load(shared, "caffe2_optimizers")["cases"]
+def test_each_deviation_from_caffe2_is_a_recorded_case(shared):
+    cases = json.loads(shared("reference/caffe2_optimizers.json").read_text())["cases"]
     assert {case["name"] for case in cases} > CAFFE2_DEVIATIONS
+
+
+@backends
+def test_caffe2_optimizers(reference, backend):
+    cases = reference("caffe2_optimizers")["cases"]
     for case in (case for case in cases if case["name"] not in CAFFE2_DEVIATIONS):
         model = model_of(torch.tensor(case["w0"]))
         info = pr.Registry.from_module(model)["0"]
@@ -182,9 +179,9 @@ def caffe2_schedule(policy, lr, args):
     return None
 
 
-def test_caffe2_rate_policies(shared):
+def test_caffe2_rate_policies(reference):
     checked = set()
-    for case in load(shared, "caffe2_optimizers")["lr_policies"]:
+    for case in reference("caffe2_optimizers")["lr_policies"]:
         schedule = caffe2_schedule(case["policy"], case["base_lr"], case["args"])
         if schedule and "quirk" not in case:
             found = [schedule(i) for i in case["iters"]]
@@ -259,8 +256,8 @@ def run_lookup(forward, step, args):
 
 
 @backends
-def test_fbgemm(shared, backend):
-    for case in load(shared, "fbgemm_tbe")["cases"]:
+def test_fbgemm(reference, backend):
+    for case in reference("fbgemm_tbe")["cases"]:
         if "quirk" in case and "max_norm" not in case["args"]:  # that one changes nothing
             continue
         forward, tables, optimizer = fbgemm_model(case, backend)
@@ -287,8 +284,8 @@ def test_fbgemm(shared, backend):
 
 
 @backends
-def test_fbgemm_quirks_get_the_answer_of_dense_autograd(shared, backend):
-    quirks = [case for case in load(shared, "fbgemm_tbe")["cases"] if "quirk" in case]
+def test_fbgemm_quirks_get_the_answer_of_dense_autograd(reference, backend):
+    quirks = [case for case in reference("fbgemm_tbe")["cases"] if "quirk" in case]
     assert quirks
     for case in quirks:
         args = case["args"]
@@ -318,8 +315,8 @@ def test_fbgemm_quirks_get_the_answer_of_dense_autograd(shared, backend):
             torch.testing.assert_close(table, dense)
 
 
-def test_updates_that_fbgemm_refuses_or_half_applies_change_nothing(shared):
-    for error in load(shared, "fbgemm_tbe")["errors"]:
+def test_updates_that_fbgemm_refuses_or_half_applies_change_nothing(reference):
+    for error in reference("fbgemm_tbe")["errors"]:
         rule = pr.RowWiseAdagrad(lr=error["lr_before"])
         optimizer = pr.RegistryOptimizer(model_of(torch.ones(2, 2)), rule)
         with pytest.raises(ConfigError):
