@@ -1,4 +1,4 @@
-"""The command line's grammar. Nothing here imports torch, so help is instant."""
+"""Parse the command line. Nothing here imports torch, so that ``--help`` is fast."""
 
 import argparse
 import importlib.metadata
@@ -24,14 +24,14 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> dict[str, Any]:
-    """The arguments by name. ``command`` is ``module:function`` within ``paramreg.cli``."""
+    """Return the arguments by name. ``command`` is ``module:function`` in ``paramreg.cli``."""
     parser, commands = make_parsers()
     if not argv:
         parser.print_help(sys.stderr)
         parser.exit(2)
     name, *rest = argv
     if name.startswith("-"):
-        parser.parse_args([name])  # --help, --version or an error: each ends here
+        parser.parse_args([name])  # exits, with the help, the version or an error
     if name not in commands:
         raise ConfigError(f"There is no command {name!r}. {suggest(name, commands)}")
     # A subcommand's own parser can take overrides on both sides of the options.
@@ -53,7 +53,7 @@ def _describe_unknown(unknown: list[str], takes_overrides: bool) -> str:
 
 
 def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    """The parser of ``paramreg``, and that of each command."""
+    """Return the top-level parser, and the parser of each command."""
     parser = _Parser(
         prog="paramreg",
         description="Train PyTorch models from YAML, with a rule for each parameter.",
@@ -73,7 +73,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     _add_config(train)
     _add_path(train, "--out", "RUN", "the run folder (default: a new one under runs/)")
     existing = train.add_mutually_exclusive_group()
-    existing.add_argument("--resume", action="store_true", help="go on from the newest checkpoint")
+    existing.add_argument("--resume", action="store_true", help="resume from the newest checkpoint")
     existing.add_argument("--overwrite", action="store_true", help="delete the run in RUN first")
     train.add_argument(
         "--nproc", type=_count, default=1, metavar="N", help="train in N processes (default: 1)"
@@ -85,10 +85,14 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     sweep = command("sweep", "sweep:sweep", "search for the settings that score best")
     _add_config(sweep, "a value, or log(low,high), uniform(low,high), int(low,high), choice(a,b)")
     sweep.add_argument(
-        "--trials", type=_count, default=20, metavar="N", help="how many in all (default: 20)"
+        "--trials",
+        type=_count,
+        default=20,
+        metavar="N",
+        help="trials in total (default: 20)",
     )
     _add_path(sweep, "--out", "FOLDER", "where the study and its trials go", required=True)
-    sweep.add_argument("--resume", action="store_true", help="go on with the sweep in FOLDER")
+    sweep.add_argument("--resume", action="store_true", help="continue the sweep in FOLDER")
 
     explain = command("explain", "explain:explain", "show each parameter's rule, without training")
     _add_config(explain)
@@ -96,7 +100,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
 
     evaluate = command("eval", "inference:evaluate", "print a run's metrics as one JSON object")
     _add_path(evaluate, "run", "RUN", "a run folder")
-    _add_path(evaluate, "--data", "FILE", "the data to measure on (default: the run's test data)")
+    _add_path(evaluate, "--data", "FILE", "the data to evaluate on (default: the run's test data)")
 
     predict = command("predict", "inference:predict", "write a prediction for each row of a file")
     _add_path(predict, "run", "RUN", "a run folder")
@@ -104,7 +108,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     _add_path(predict, "--out", "FILE", "where to write (default: standard output)")
     predict.add_argument(
         "--format",
-        dest="form",
+        dest="file_format",
         choices=["csv", "jsonl"],
         help="default: by the name of --out, else csv if the records are flat",
     )
@@ -126,7 +130,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     export = command("export", "inference:export", "write a run's model for other libraries")
     _add_path(export, "run", "RUN", "a run folder")
     _add_path(export, "--out", "FOLDER", "a new or empty folder", required=True)
-    export.add_argument("--merge", action="store_true", help="fold an adapter into the model")
+    export.add_argument("--merge", action="store_true", help="merge an adapter into the model")
 
     report = command("report", "report:report", "compare runs on one HTML page, or in a table")
     _add_path(report, "runs", "RUN", "run folders, finished or not, or a sweep's folder", nargs="+")
@@ -137,7 +141,7 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         "--against",
         choices=["steps", "time", "samples"],
         default="steps",
-        help="what the charts are drawn against (default: steps)",
+        help="the x axis of the charts (default: steps)",
     )
 
     configs = command("configs", "shipped:configs", "list the shipped configs, or copy one")
@@ -169,7 +173,7 @@ def _path(text: str) -> Path:
 
 def _count(text: str) -> int:
     if not (text.isdecimal() and int(text) >= 1):
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected an integer of at least 1, got {text!r}")
     return int(text)
 
 

@@ -1,4 +1,4 @@
-"""Running a command, and turning what goes wrong into one message and an exit status."""
+"""Run a command, and turn any error into one message and an exit status."""
 
 import functools
 import importlib
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         failed_write = isinstance(error, CheckpointError) and isinstance(error.__cause__, OSError)
         return FAILED if isinstance(error, TrainingError) or failed_write else BAD_INPUT
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain at its last flush.
+        # The reader, such as `head`, closed the pipe. Keep Python's final flush from failing.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except OSError as error:
@@ -62,7 +62,7 @@ def _show_warning(shown: set[str], message: Warning | str, *origin: object, **mo
 
 def _report(message: str) -> None:
     if rank := _rank():
-        # If rank 0 has the same error, it says so and the launcher ends us during this wait.
+        # If rank 0 has the same error, it prints it, and the launcher stops this rank first.
         time.sleep(_SECONDS_FOR_RANK_0)
         message = f"on rank {rank}: {message}"
     complain(f"error: {message}")

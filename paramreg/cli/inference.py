@@ -14,7 +14,7 @@ from paramreg.experiment import load_experiment, runs
 from paramreg.training import TrainedModel, checkpoints, ranks
 from paramreg.training.outputs import folder
 
-_FORM_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl"}
+_FORMAT_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl"}
 
 
 def evaluate(run: Path, data: Path | None) -> None:
@@ -31,25 +31,25 @@ def evaluate(run: Path, data: Path | None) -> None:
 
 
 def predict(
-    run: Path, data: Path, out: Path | None, form: str | None, keep: Sequence[str] = ()
+    run: Path, data: Path, out: Path | None, file_format: str | None, keep: Sequence[str] = ()
 ) -> None:
     _require_one_process()
     with _trained(run) as trained:
         records = trained.predict(data)
         if keep:
             records = _with_kept(records, data, keep)
-        # Bad data shows at the first record, before any file is made.
+        # Compute the first record now, so that bad data is reported before a file is created.
         records = itertools.chain(list(itertools.islice(records, 1)), records)
         if out is None:
             with outputs.standard_output() as stream:
-                outputs.write_records(records, stream, form)
+                outputs.write_records(records, stream, file_format)
             return
-        form = form or _FORM_BY_SUFFIX.get(out.suffix.lower())
+        file_format = file_format or _FORMAT_BY_SUFFIX.get(out.suffix.lower())
         with (
             outputs.writing(out, data) as path,
             path.open("w", encoding="utf-8", newline="") as file,
         ):
-            count = outputs.write_records(records, file, form)
+            count = outputs.write_records(records, file, file_format)
     complain(f"Wrote {count:,} predictions to {out}")
 
 

@@ -1,4 +1,4 @@
-"""Writing results a piece at a time: CSV, JSON Lines and ``.npy``."""
+"""Write results incrementally, as CSV, JSON Lines or ``.npy``."""
 
 import contextlib
 import csv
@@ -20,20 +20,20 @@ from paramreg.training.outputs.log import json_safe
 
 Record = Mapping[str, Any]
 
-# A spreadsheet runs a cell that starts so, unless the whole of it is a number.
+# Spreadsheets evaluate a cell that starts like this as a formula, unless it is a number.
 _FORMULA = re.compile(r"(?![-+][0-9.]+\Z)(?:\s*[-+=@]|[\t\r])")
 
 
 @contextlib.contextmanager
 def writing(out: Path, source: Path | None = None) -> Iterator[Path]:
-    """Yield the path to write. What ``out`` held stays until the new file is complete."""
+    """Yield a temporary path, which replaces ``out`` once it is completely written."""
     if out.is_dir():
         raise ConfigError(f"--out is the folder {out}. Name a file.")
     if source is not None and out.exists() and source.exists() and out.samefile(source):
         raise ConfigError(f"--out would replace the data file {source}. Name another file.")
     is_device = out.exists() and not out.is_file()
     with (
-        _naming(out),
+        _naming_in_errors(out),
         contextlib.nullcontext(out) if is_device else files.replacing(out.resolve()) as path,
     ):
         yield path
@@ -44,16 +44,16 @@ def new_folder(out: Path) -> Iterator[Path]:
     """Yield an empty folder, which becomes ``out`` once it is complete."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} exists already. Give --out a new or empty folder.")
-    with _naming(out), files.replacing(out.resolve()) as path:
+    with _naming_in_errors(out), files.replacing(out.resolve()) as path:
         path.mkdir()
         yield path
 
 
 @contextlib.contextmanager
 def standard_output() -> Iterator[IO[str]]:
-    """Yield it, and flush it at the end, so that a failed write is reported like any other."""
+    """Yield ``sys.stdout`` and flush it at the end, so that a failed write is reported."""
     try:
-        with _naming("standard output"):
+        with _naming_in_errors("standard output"):
             yield sys.stdout
             sys.stdout.flush()
     except OSError as error:
@@ -63,8 +63,8 @@ def standard_output() -> Iterator[IO[str]]:
 
 
 @contextlib.contextmanager
-def _naming(out: Path | str) -> Iterator[None]:
-    """A failed write names no file, or a temporary one: have it name ``out``."""
+def _naming_in_errors(out: Path | str) -> Iterator[None]:
+    """Make a failed write name ``out``, instead of a temporary file or no file."""
     try:
         yield
     except OSError as error:
@@ -75,24 +75,28 @@ def _naming(out: Path | str) -> Iterator[None]:
 
 
 def to_json(value: Any) -> str:
-    """One line of strict JSON: a number that is not finite becomes null."""
+    """Return one line of strict JSON, in which NaN and infinity become null."""
     return json.dumps(json_safe(value))
 
 
-def write_records(records: Iterable[Record], file: IO[str], form: str | None) -> int:
-    """Write "csv" or "jsonl", and return the count. With no form, flat records make CSV."""
+def write_records(records: Iterable[Record], file: IO[str], file_format: str | None) -> int:
+    """Write records as "csv" or "jsonl", and return how many there were.
+
+    Without a format, the output is CSV unless the first record has nested values.
+    """
     plain = map(json_safe, records)
     first = next(plain, None)
     if first is None:
         return 0
-    if form is None:
-        form = "jsonl" if any(isinstance(value, list | dict) for value in first.values()) else "csv"
+    if file_format is None:
+        is_nested = any(isinstance(value, list | dict) for value in first.values())
+        file_format = "jsonl" if is_nested else "csv"
     table = csv.writer(file, lineterminator="\n")
-    if form == "csv":
+    if file_format == "csv":
         table.writerow(map(_cell, first))
     count = 0
     for count, record in enumerate(itertools.chain([first], plain), 1):
-        if form == "jsonl":
+        if file_format == "jsonl":
             file.write(json.dumps(record) + "\n")
         elif record.keys() == first.keys():
             table.writerow(_cell(record[key]) for key in first)
@@ -113,7 +117,7 @@ def _cell(value: Any) -> Any:
 
 
 def write_npy(rows: int, batches: Iterator[np.ndarray], file: IO[bytes]) -> tuple[int, ...]:
-    """Write ``rows`` rows as one float32 array, holding only a batch. Returns the shape."""
+    """Write ``rows`` rows as one float32 array, a batch at a time. Return its shape."""
     first = next(batches, None)
     if first is None:
         raise DataError("The data holds no rows to encode.")

@@ -1,4 +1,4 @@
-"""Showing a trainer's events: a live bar on a terminal, plain lines anywhere else."""
+"""Show a trainer's events: as a progress bar on a terminal, and otherwise as plain lines."""
 
 import collections
 import sys
@@ -20,7 +20,7 @@ _RECENT_LOSSES = 20
 
 
 class Display:
-    """The trainer's callback. Use it as a context, so that the cursor comes back after an error."""
+    """The trainer's event handler. As a context manager, it restores the cursor after an error."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -62,7 +62,7 @@ class Display:
         self._times.append(now)
         if not event.skipped:
             self._losses.append(event.loss)
-        # One batch's loss is too noisy to read, but a short run's mean must not lag far behind.
+        # Show a moving average of the loss. Short runs get a short window, so that it lags less.
         if len(self._losses) > min(1 + event.total_steps // 50, _RECENT_LOSSES):
             self._losses.popleft()
         count = f"step {event.step:>{len(f'{event.total_steps:,}')},}/{event.total_steps:,}"
@@ -86,9 +86,9 @@ class Display:
         parts = [f"loss {loss}", f"lr {event.lr:.2e}"]
         span = self._times[-1] - self._times[0]
         if span > 0:
-            rate = (len(self._times) - 1) / span
-            parts.append(f"{rate:.1f} steps/s" if rate >= 1 else f"{1 / rate:.1f} s/step")
-            parts.append(f"{format_duration((event.total_steps - event.step) / rate)} left")
+            speed = (len(self._times) - 1) / span
+            parts.append(f"{speed:.1f} steps/s" if speed >= 1 else f"{1 / speed:.1f} s/step")
+            parts.append(f"{format_duration((event.total_steps - event.step) / speed)} left")
         return "  ".join(parts)
 
     def _stop_bar(self) -> None:
@@ -115,9 +115,9 @@ def _make_bar() -> Progress | None:
 def _describe_stage(event: events.StageStarted) -> str:
     title = f"Stage {event.stage} of {event.stages}" if event.stages > 1 else "Training"
     name = f" ({event.name})" if event.name else ""
-    share = f"{event.trainable:,} of " if event.trainable < event.parameters else ""
+    trainable = f"{event.trainable:,} of " if event.trainable < event.parameters else ""
     ranks = f", {event.ranks} ranks" if event.ranks > 1 else ""
-    return f"{title}{name}: {share}{event.parameters:,} parameters on {event.device}{ranks}"
+    return f"{title}{name}: {trainable}{event.parameters:,} parameters on {event.device}{ranks}"
 
 
 def _describe_loss(loss: float) -> str:

@@ -11,7 +11,7 @@ from paramreg.files import shipped_configs
 
 
 def find_config(config: str) -> Path:
-    """The file or run folder that a CONFIG argument means."""
+    """Return the file or run folder that a CONFIG argument refers to."""
     path, shipped = Path(os.path.expanduser(config)), shipped_configs()
     name = config.removesuffix(".yaml")
     if name in shipped and not path.is_file():

@@ -20,17 +20,19 @@ def sweep(config: str, overrides: list[str], trials: int, out: Path, resume: boo
         say(f"Sweep folder: {out}. Looking for the {search.direction} {search.metric}.")
         data = search.example.sections["data"]
         if data.test is not None and data.validation is None:
-            complain("warning: Trials are chosen by data.test. Set data.validation to spare it.")
+            complain(
+                "warning: Trials are chosen by data.test. Set data.validation instead."
+            )
         try:
             while sum(trial.state != "running" for trial in search.trials()) < trials:
                 _run_next(search, trials)
         except Interrupted as stop:
-            complain("Stopped and saved. To go on, repeat the command with --resume.")
+            complain("Stopped and saved. To continue, repeat the command with --resume.")
             return 128 + stop.signal
         search.write_best()
         say(f"\n{_table(search)}\n")
         if (best := search.best()) is None:
-            raise TrainingError("No trial ran to its end. Each one's cause is shown above.")
+            raise TrainingError("No trial completed. Each one's cause is shown above.")
         say(f"Best: {best.folder}, {_outcome(search, best)}. Its config is {out / BEST}")
     return 0
 
@@ -52,7 +54,7 @@ def _outcome(search: Sweep, trial: Trial) -> str:
 
 
 def _table(search: Sweep) -> str:
-    """The trials: those that ran to their end first, and the best of each state on top."""
+    """Format the trials as a table: complete ones first, each state sorted from best to worst."""
     sign = 1 if search.direction == "lowest" else -1
     order = {"complete": 0, "pruned": 1}
     keys = [each.key for each in search.ranges]

@@ -1,4 +1,4 @@
-"""Printing, such that users' text cannot steer the terminal."""
+"""Print to the terminal, with control characters in users' text escaped."""
 
 import re
 import sys
@@ -8,7 +8,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def printable(text: str) -> str:
-    """``text`` with its control characters spelt out, as in ``\\x1b``."""
+    """Return ``text`` with its control characters escaped, as in ``\\x1b``."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -21,7 +21,7 @@ def complain(text: str) -> None:
 
 
 def format_number(value: object) -> str:
-    """Four significant digits, or a count in full."""
+    """Format a float with four significant digits, and an integer in full."""
     if isinstance(value, float):
         return f"{value:,.0f}" if 1e4 <= abs(value) < 1e9 else f"{value:.4g}"
     return f"{value:,}" if type(value) is int else str(value)

@@ -33,7 +33,7 @@ def train(
         if out is None:
             out = stack.enter_context(_default_folder(source, resume, overwrite))
         if nproc == 1:
-            return _train_here(experiment, out, resume, overwrite, allow_changed_data)
+            return _train_in_this_process(experiment, out, resume, overwrite, allow_changed_data)
         flags = ["--resume"] * resume + ["--overwrite"] * overwrite
         flags += ["--allow-changed-data"] * allow_changed_data
         return launch(nproc, ["train", str(path.absolute()), *overrides, f"--out={out}", *flags])
@@ -51,21 +51,21 @@ def _default_folder(source: Path, resume: bool, overwrite: bool) -> AbstractCont
     return runs.new_folder(source.resolve().name if source.is_dir() else source.stem)
 
 
-def _train_here(
+def _train_in_this_process(
     experiment: Experiment, out: Path, resume: bool, overwrite: bool, allow_changed_data: bool
 ) -> int:
-    first = ranks.rank() == 0
+    is_rank_zero = ranks.rank() == 0
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(Display())
 
         def on_event(event: events.Event) -> None:
             if overwrite and isinstance(event, events.StepDone) and event.step == 2:
-                overwriting.settle(out)  # the first step is logged, so free the old run's space
+                overwriting.finish_or_undo(out)  # step 1 is logged, so the old run can go
             display(event)
 
         with experiment.locating_errors():
             trainer = Trainer(**experiment.sections, out=out, on_event=on_event)
-        if first:
+        if is_rank_zero:
             claim = runs.claim(
                 out,
                 experiment,
@@ -80,8 +80,8 @@ def _train_here(
                 trainer.fit(resume=resume, allow_changed_data=allow_changed_data)
         except Interrupted as stop:
             stack.close()
-            if first:
+            if is_rank_zero:
                 command = f"paramreg train {shlex.quote(str(out))} --resume"
-                complain(f"Stopped and saved after step {stop.step:,}. To go on: {command}")
+                complain(f"Stopped and saved after step {stop.step:,}. To resume: {command}")
             return 128 + stop.signal
     return 0

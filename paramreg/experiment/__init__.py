@@ -1,4 +1,4 @@
-"""YAML into the objects that Python users make, and the run folder."""
+"""Build trainers and optimizers from YAML files, and manage run folders and sweeps."""
 
 from paramreg.experiment.config import load_experiment, load_optimizer
 

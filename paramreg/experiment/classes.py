@@ -1,4 +1,4 @@
-"""Finding the class that a ``type`` key names, and the settings that the class takes."""
+"""Find the class that a ``type`` key names, and the settings that the class takes."""
 
 import functools
 import importlib
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import attrs
 
 from paramreg.errors import ConfigError, ParamregError, suggest
-from paramreg.experiment.scalars import fold
+from paramreg.experiment.scalars import normalize_name
 
 REQUIRED = inspect.Parameter.empty
 
@@ -48,9 +48,9 @@ class ClassFinder:
         self.used_folders: list[Path] = []
 
     def find(self, text: str, family: Family) -> tuple[str, type]:
-        """The canonical spelling of a type, and its class."""
+        """Return the canonical name of a type, and its class."""
         for name, known in family.names.items():
-            if fold(name) == fold(text):
+            if normalize_name(name) == normalize_name(text):
                 return name, _import_class(*known.split(":")) if isinstance(known, str) else known
         match = _REFERENCE.fullmatch(text.strip())
         if misspelt := _AS_FILE.fullmatch(text.strip()) or _AS_ATTRIBUTE.fullmatch(text.strip()):
@@ -77,7 +77,7 @@ class ClassFinder:
         loaded = sys.modules.get(package)
         for folder in self.folders:
             spec = importlib.machinery.PathFinder.find_spec(package, [str(folder)])
-            # A stray torch.py must not put its folder ahead of every later import.
+            # Skip a file that merely shares the name of a loaded package, such as a torch.py.
             if spec and (loaded is None or getattr(loaded, "__file__", None) == spec.origin):
                 if str(folder) not in sys.path:
                     sys.path.insert(0, str(folder))
@@ -116,7 +116,7 @@ def _with_origin(error: Exception) -> str:
 
 
 def settings_of(cls: type) -> dict[str, Setting]:
-    """The named arguments of the class's constructor."""
+    """Return the annotation and the default of each named argument of the class's constructor."""
     declared: dict[str, Any] = {}
     if attrs.has(cls):  # the signature has a converter's annotation in place of the field's
         declared = {f.alias: f.type for f in attrs.fields(cls) if f.type and f.init}
@@ -129,7 +129,7 @@ def settings_of(cls: type) -> dict[str, Setting]:
 
 
 def _evaluated(annotation: Any, cls: type) -> Any:
-    """Resolve quoted annotations one by one, so that one unknown name spoils no other field."""
+    """Resolve one quoted annotation. If that fails, only this field loses its type."""
     if annotation is not inspect.Parameter.empty:
         holder = type("Holder", (), {"__annotations__": {"value": annotation}})
         for module in filter(None, (sys.modules.get(base.__module__) for base in cls.__mro__)):

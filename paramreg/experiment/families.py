@@ -17,10 +17,10 @@ from paramreg.tasks import TASKS
 from paramreg.training import Task
 from paramreg.training.events import Tracker
 
-# A hyperparameter of a rule that is not known yet, or that has no annotations.
+# The type of a hyperparameter whose rule is not known yet, or has no annotations.
 Hyperparameter = bool | int | Real | str | tuple[int | Real | tuple[Real, ...] | None, ...] | None
 
-# In a policy's ``set``, the keys whose values are no numbers, switches, text or schedules.
+# In a policy's ``set``, the types of the keys that ``Hyperparameter`` does not cover.
 SET_HINTS = {"modifiers": tuple[Modifier, ...]}
 
 _RULE_NAMES = {name: rule for name, rule in RULES.items() if rule is not TorchRule}
@@ -41,7 +41,7 @@ _FAMILIES: dict[Any, Family] = {
 
 
 def family_of(options: Sequence[Any]) -> Family | None:
-    """The family that a field with these types chooses from, if any."""
+    """Return the family of classes that a field with these types chooses from, if any."""
     for option in options:
         if option in get_args(Real) and option is not float:
             return _FAMILIES[Callable]
@@ -51,7 +51,7 @@ def family_of(options: Sequence[Any]) -> Family | None:
 
 
 def constructor_of(cls: type) -> tuple[Callable[..., Any], dict[str, Setting]]:
-    """How to make what ``cls`` stands for in a config, and the settings that takes."""
+    """Return the function that builds ``cls`` from a config, and the settings that it takes."""
     if issubclass(cls, torch.optim.Optimizer):
         options = list(settings_of(cls).items())[1:]  # the first is the parameters
         own = {name: Setting(Hyperparameter, setting.default) for name, setting in options}
@@ -66,7 +66,7 @@ def constructor_of(cls: type) -> tuple[Callable[..., Any], dict[str, Setting]]:
 
 
 def _with_schedules(hint: Any) -> Any:
-    """Where a rule says ``float``, a schedule will do."""
+    """Widen a rule's annotation, so that a schedule is accepted wherever a float is."""
     arguments = tuple(map(_with_schedules, get_args(hint)))
     if get_origin(hint) in (Union, types.UnionType):
         return functools.reduce(operator.or_, arguments)

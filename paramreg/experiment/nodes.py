@@ -1,4 +1,4 @@
-"""A config as it was written: text, lists and mappings that remember where they came from.
+"""A parsed config: text, lists and mappings, each with the file and line that it came from.
 
 Scalars stay text until it is known which field they fill, so ``no`` and ``007`` can be names,
 and ``1e-3`` is a number wherever a number is wanted.
@@ -24,7 +24,7 @@ _LONGEST_NUMBER = 100
 
 
 class LocatedError(ConfigError):
-    """A mistake whose message already says where it is."""
+    """An error whose message already names the file and line."""
 
 
 @attrs.frozen
@@ -55,7 +55,7 @@ class Node:
         return isinstance(self.content, str) and not self.quoted and self.content in _NULLS
 
     def scalar(self) -> bool | int | float | str | None:
-        """What a scalar means when nothing says which type is wanted, as in YAML 1.2."""
+        """Interpret a scalar as YAML 1.2 does, for when no particular type is expected."""
         text = self.content
         assert isinstance(text, str)
         if self.quoted or len(text) > _LONGEST_NUMBER:
@@ -71,7 +71,7 @@ class Node:
         return _BOOLEANS.get(text.lower(), text)
 
     def untyped(self) -> Any:
-        """The same for a whole tree, as plain lists and dicts."""
+        """Convert the whole tree to plain lists, dicts and scalars."""
         if isinstance(self.content, dict):
             return {name: node.untyped() for name, node in self.content.items()}
         if isinstance(self.content, list):
@@ -79,26 +79,26 @@ class Node:
         return self.scalar()
 
     def children(self, key: str = "") -> Iterator[tuple[str, "Node"]]:
-        """The items or values directly inside, each with its key path."""
+        """Yield the direct children, each with its key path."""
         if isinstance(self.content, dict):
             yield from ((join(key, name), node) for name, node in self.content.items())
         elif isinstance(self.content, list):
             yield from ((join(key, index), node) for index, node in enumerate(self.content))
 
     def nearest(self, key: str) -> tuple[str, "Node"]:
-        """The value at a key path, or else the innermost one on the way to it, with its path."""
+        """Return the node at a key path, or else its deepest existing ancestor, with its path."""
         path, node = "", self
         while path != key:
             if key.startswith(f"{path}[0]") and not isinstance(node.content, list):
                 key = path + key.removeprefix(f"{path}[0]")  # one item, written without its list
-            on_the_way = [
+            ancestors = [
                 (inner, child)
                 for inner, child in node.children(path)
                 if f"{key}.".startswith((f"{inner}.", f"{inner}["))
             ]
-            if not on_the_way:
+            if not ancestors:
                 break
-            path, node = max(on_the_way, key=lambda found: len(found[0]))
+            path, node = max(ancestors, key=lambda found: len(found[0]))
         return path, node
 
     def describe(self) -> str:
@@ -114,5 +114,5 @@ def join(key: str, part: str | int) -> str:
     return f"{key}.{shorten(part)}" if key else shorten(part)
 
 
-def shorten(text: str, most: int = 60) -> str:
-    return text if len(text) <= most else text[: most - 3] + "..."
+def shorten(text: str, max_length: int = 60) -> str:
+    return text if len(text) <= max_length else text[: max_length - 3] + "..."

@@ -18,7 +18,7 @@ def override(root: Node, assignment: str) -> Node:
         raise place.error(
             "Write key.path=value with no spaces around the =, as in train.steps=100."
         )
-    # Anything else is taken whole, so that a path may hold '#' or ': '.
+    # Other values are not parsed as YAML, so that a path may hold '#' or ': '.
     is_yaml = text.startswith(("[", "{", "'", '"'))
     return _assign(root, "", parts, parse_yaml(text, place) if is_yaml else Node(text, place))
 

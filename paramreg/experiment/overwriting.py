@@ -1,20 +1,21 @@
-"""Replacing a run. The old one is only set aside until the new one has taken a step."""
+"""Overwrite a run. The old one is kept until the new one has taken a step."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from paramreg.errors import ConfigError
-from paramreg.experiment.config import Experiment
 from paramreg.experiment.plain import leaves
 from paramreg.training.outputs import folder
 
 _ASIDE = ".overwritten"
 
 
-def set_aside(out: Path, experiment: Experiment, config: Path) -> None:
-    """Move the run's files and ``config`` out of the way, unless the new run reads any."""
+def set_aside(out: Path, settings: Mapping[str, Any], config: Path) -> None:
+    """Move the run's files and ``config`` aside. Raise if the new run's settings need them."""
     run = out.resolve()
-    for key, value in leaves(experiment.resolved):
+    for key, value in leaves(settings):
         if isinstance(value, str) and os.path.isabs(value):
             path = Path(value).resolve()
             is_source = path == run and key.startswith("warm_start")
@@ -29,8 +30,8 @@ def set_aside(out: Path, experiment: Experiment, config: Path) -> None:
             path.rename(out / _ASIDE / path.name)
 
 
-def settle(out: Path) -> None:
-    """Delete a run that was set aside if another has logged a step, and else put it back."""
+def finish_or_undo(out: Path) -> None:
+    """Delete a run that was moved aside if a new one has logged a step. Otherwise restore it."""
     if (out / _ASIDE).exists() and not folder.holds_run(out):
         folder.clear_run(out)
         for path in list((out / _ASIDE).iterdir()):

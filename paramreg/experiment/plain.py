@@ -1,4 +1,4 @@
-"""Resolved configs as plain data: writing one, and comparing two."""
+"""Write, flatten and compare resolved configs, which are plain dicts and lists."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -35,7 +35,7 @@ def to_yaml(config: Mapping[str, Any]) -> str:
 
 
 def flatten(value: Any, key: str = "") -> dict[str, Any]:
-    """Each setting by its key path. A list of scalars is one setting; an empty one is none."""
+    """Map key paths to settings. A list of scalars is one setting. Unset ones are left out."""
     if isinstance(value, dict):
         parts: Any = value.items()
     elif isinstance(value, list) and any(isinstance(item, dict | list) for item in value):
@@ -46,7 +46,7 @@ def flatten(value: Any, key: str = "") -> dict[str, Any]:
 
 
 def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """Each scalar by its key path, the items of lists included."""
+    """Yield each scalar with its key path, including the items of lists."""
     if isinstance(value, dict | list):
         for part, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from leaves(item, join(key, part))
@@ -55,12 +55,12 @@ def leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def differences(*configs: Any) -> dict[str, list[Any]]:
-    """The values, None where unset, of each setting that is not the same in all the configs."""
+    """Map each setting that differs between the configs to its values, with None for unset."""
     flat = [flatten(config) for config in configs]
     rows = {key: [settings.get(key) for settings in flat] for each in flat for key in each}
     return {key: row for key, row in rows.items() if row.count(row[0]) < len(row)}
 
 
 def show(value: object) -> str:
-    """A setting's value, for a message."""
+    """Format a setting's value for a message."""
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)

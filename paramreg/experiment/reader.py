@@ -22,7 +22,7 @@ _ODD_SPACE = re.compile(r"^ *(?:-|\w+:)?([^\S \t\n])", re.MULTILINE)
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS = {_STANDARD + name for name in ("str", "int", "float", "bool", "null", "seq", "map")}
 
-# What to do about PyYAML's complaints, by a phrase of each.
+# Advice for PyYAML's errors, keyed by a phrase from the error message.
 _REMEDIES = {
     "'\\t'": "Indent with spaces, not tabs.",
     "'`'": "Remove the ``` lines that came with a copied example.",
@@ -93,7 +93,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, place: Place) -> Locat
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML's loader, made to keep tags as they were written and to allow what YAML allows."""
+    """PyYAML's loader, changed to keep tags as written, and to allow tabs and reused anchors."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> None:
         return None  # a scalar's type is decided later, by the field that it fills
@@ -120,7 +120,7 @@ class _Loader(yaml.SafeLoader):
 
 @attrs.define
 class _Converter:
-    """Turns PyYAML's nodes into ours, expanding aliases until a limit is reached."""
+    """Converts PyYAML's nodes to ``Node``. It expands aliases, within the size limits."""
 
     place: Place
     values: int = 0
@@ -149,7 +149,9 @@ class _Converter:
                 "and put text that starts with ! in quotes."
             )
         if node in parents:
-            raise place.error("An alias in here refers to no finished anchor. Write the value out.")
+            raise place.error(
+                "An alias here refers to its own parent. Write the value out."
+            )
         if len(parents) > MAX_DEPTH:
             raise place.error(_TOO_DEEP)
         if self.values > MAX_VALUES or self.characters > MAX_SIZE:

@@ -1,4 +1,4 @@
-"""The run folder's ``config.yaml``, and what may be done to a folder that holds a run."""
+"""Name run folders, record ``config.yaml`` in them, and check a config before resuming."""
 
 import contextlib
 import itertools
@@ -12,8 +12,8 @@ import attrs
 from paramreg.data.file_lists import fingerprint
 from paramreg.errors import ConfigError
 from paramreg.experiment import overwriting
-from paramreg.experiment.config import Experiment, load_experiment
 from paramreg.experiment.plain import differences, show, to_yaml
+from paramreg.experiment.sections import Config, ConfigFile
 from paramreg.training import Trainer, checkpoints
 from paramreg.training.distributed import ranks
 from paramreg.training.outputs import folder
@@ -28,7 +28,7 @@ _HEADER = f"{_MARK} (format 2): the run's config, with overrides, defaults and f
 
 
 def config_of(run: Path) -> Path:
-    """The config file of a run folder."""
+    """Return the path of a run folder's config file."""
     if not (run / CONFIG).is_file():
         problem = f"has no {CONFIG}" if run.is_dir() else "is not a folder"
         raise ConfigError(f"{run} {problem}. Give a folder that `paramreg train` wrote.")
@@ -37,7 +37,7 @@ def config_of(run: Path) -> Path:
 
 @contextlib.contextmanager
 def new_folder(name: str) -> Iterator[Path]:
-    """Make ``runs/name``, or ``runs/name-2`` and so on. It goes again if no run starts in it."""
+    """Create ``runs/name``, or ``runs/name-2`` and so on. Remove it if no run starts in it."""
     RUNS.mkdir(exist_ok=True)
     for number in itertools.count(max(_numbered(name), default=0) + 1):
         out = RUNS / (name if number == 1 else f"{name}-{number}")
@@ -52,7 +52,7 @@ def new_folder(name: str) -> Iterator[Path]:
 
 
 def latest_folder(name: str) -> Path:
-    """The folder that ``new_folder`` last made for this name."""
+    """Return the folder that ``new_folder`` last created for this name."""
     numbered = _numbered(name)
     return numbered[max(numbered)] if numbered else RUNS / name
 
@@ -65,21 +65,24 @@ def _numbered(name: str) -> dict[int, Path]:
 
 @contextlib.contextmanager
 def claim(
-    out: Path, experiment: Experiment, *, resume: bool, overwrite: bool, allow_changed_data: bool
+    out: Path, experiment: Config, *, resume: bool, overwrite: bool, allow_changed_data: bool
 ) -> Iterator[list[str]]:
-    """Lock a folder and make it ready to train in. Yields the harmless changes of a resumed run."""
+    """Lock a run folder, prepare it for training, and write the config into it.
+
+    Yields a description of each setting that a resumed run has changed.
+    """
     config, changes, earlier = out / CONFIG, [], None
     with folder.lock(out), contextlib.ExitStack() as stack:
-        overwriting.settle(out)  # the last attempt may have been killed
+        overwriting.finish_or_undo(out)  # the last attempt may have been killed
         folder.refuse_strangers(out)
         if not folder.holds_run(out):
             _require_ours(config)
         elif overwrite:
-            stack.callback(overwriting.settle, out)
-            overwriting.set_aside(out, experiment, config)
+            stack.callback(overwriting.finish_or_undo, out)
+            overwriting.set_aside(out, experiment.resolved, config)
         elif not resume:
             raise ConfigError(
-                f"{out} already holds a run. Add --resume to go on with it or --overwrite to "
+                f"{out} already holds a run. Add --resume to continue it or --overwrite to "
                 "delete it, or give --out another folder."
             )
         elif has_progress(out):
@@ -89,16 +92,16 @@ def claim(
         try:
             yield changes
         except ConfigError:
-            if earlier is not None:  # the changes were refused after all
+            if earlier is not None:  # the trainer rejected the changed settings
                 _write(config, earlier)
             raise
 
 
 @attrs.define(eq=False)
 class ConfiguredTrainer(Trainer):
-    """A trainer made from a config, which it records in its run folder."""
+    """A trainer that was made from a config, and writes that config into its run folder."""
 
-    _experiment: Experiment = attrs.field(kw_only=True, repr=False)
+    _experiment: Config = attrs.field(kw_only=True, repr=False)
 
     def fit(self, resume: bool = False, *, allow_changed_data: bool = False) -> dict[str, Any]:
         with contextlib.ExitStack() as stack:
@@ -108,13 +111,23 @@ class ConfiguredTrainer(Trainer):
             return Trainer.fit(self, resume, allow_changed_data=allow_changed_data)
 
     def _may_record(self, out: Path, resume: bool) -> bool:
-        """Not if code has replaced a section, nor over a user's file or a run without a config."""
+        """Whether ``config.yaml`` may be written.
+
+        It may not if code has replaced a section, if that would overwrite a user's file, or if the
+        folder holds a run that has no config.
+        """
         sections = self._experiment.sections
         if any(getattr(self, name) is not value for name, value in sections.items()):
             return False
         if (out / CONFIG).exists():
             return _is_ours(out / CONFIG) and (resume or not folder.holds_run(out))
         return not folder.holds_run(out)
+
+
+def configured_trainer(experiment: Config, **arguments: Any) -> Trainer:
+    """Make the trainer of a config. ``arguments`` are ``out`` and ``on_event``."""
+    with experiment.locating_errors():
+        return ConfiguredTrainer(**experiment.sections, **arguments, experiment=experiment)
 
 
 def _write(path: Path, content: bytes) -> None:
@@ -135,36 +148,37 @@ def _require_ours(config: Path) -> None:
 
 
 def has_progress(out: Path) -> bool:
+    """Whether the folder holds final weights or a checkpoint."""
     return (out / folder.WEIGHTS).exists() or any((out / folder.CHECKPOINTS).glob("[!.]*"))
 
 
-def _check_changes(config: Path, experiment: Experiment, allow_changed_data: bool) -> list[str]:
-    """Describe how a config differs from the run's, or refuse it if that changes the run."""
-    changed = differences(load_experiment(config).resolved, experiment.resolved)
+def _check_changes(config: Path, experiment: Config, allow_changed_data: bool) -> list[str]:
+    """List how a config differs from the saved one. Raise if that would change the results."""
+    changed = differences(ConfigFile.read(config).build(()).resolved, experiment.resolved)
     changed.pop("python_path", None)
     if set(changed.get("precision.params", ())) == {None, "float32"}:
         del changed["precision.params"]
     lines = {key: f"{key}: was {show(old)}, now {show(new)}" for key, (old, new) in changed.items()}
     harmless = {key for key in changed if key.startswith("trackers")}
-    harmless |= experiment.trainer().harmless_changes()
+    harmless |= configured_trainer(experiment).harmless_changes()
     if changed.keys() & (_DATA_KEYS | _BEST_KEYS):
         newest, _ = checkpoints.newest_sound(config.parent)
         progress = newest and checkpoints.read_progress(newest)
         if progress and progress.best_step is None:
             harmless |= _BEST_KEYS
         for key in changed.keys() & _DATA_KEYS:
-            # The trainer compares the files whose fingerprint its checkpoint has.
+            # If the checkpoint has a fingerprint of these files, the trainer checks their content.
             is_checked = progress and key.removeprefix("data.") in progress.fingerprints
             if all(changed[key]) and (
                 allow_changed_data or is_checked or _has_moved(*changed[key])
             ):
                 harmless.add(key)
-    harmful = [line for key, line in lines.items() if key not in harmless]
-    if harmful:
-        remedy = "Undo that, or train in another folder, where warm_start can take these weights."
+    rejected = [line for key, line in lines.items() if key not in harmless]
+    if rejected:
+        remedy = "Undo that, or train in another folder and load these weights with warm_start."
         if any(all(changed[key]) for key in changed.keys() & (_DATA_KEYS - harmless)):
-            remedy += " To go on with other data, add --allow-changed-data."
-        listed = "".join(f"  {line}\n" for line in harmful)
+            remedy += " To continue with other data, add --allow-changed-data."
+        listed = "".join(f"  {line}\n" for line in rejected)
         raise ConfigError(
             f"Cannot resume, since the config differs from {config}:\n{listed}{remedy}"
         )

@@ -23,14 +23,14 @@ _EXAMPLES = {
 
 @attrs.frozen
 class Range:
-    """The values that a sweep tries for one key. ``values`` are the two ends, or the choices."""
+    """The values that a sweep tries for one key. ``values`` are the bounds, or the choices."""
 
     key: str
     kind: str
     values: tuple[Any, ...]
 
     def draw(self, trial: Any) -> str:
-        """The override for an Optuna trial. A trial that has drawn before gets the same again."""
+        """Sample a value for an Optuna trial, as an override. A trial always gets the same one."""
         if self.kind == "choice":
             value = trial.suggest_categorical(self.key, self.values)
         elif self.kind == "int":
@@ -39,21 +39,21 @@ class Range:
             value = trial.suggest_float(self.key, *self.values, log=self.kind == "log")
         return f"{self.key}={value}"
 
-    def example(self, draws: random.Random) -> Any:
-        """Some value within the range."""
-        low, high, share = self.values[0], self.values[-1], draws.random()
+    def example(self, generator: random.Random) -> Any:
+        """Return a random value in the range."""
+        low, high, fraction = self.values[0], self.values[-1], generator.random()
         if self.kind == "choice":
-            return self.values[int(share * len(self.values))]
+            return self.values[int(fraction * len(self.values))]
         if self.kind == "log":
-            return low * (high / low) ** share
-        return (round if self.kind == "int" else float)(low + share * (high - low))
+            return low * (high / low) ** fraction
+        return (round if self.kind == "int" else float)(low + fraction * (high - low))
 
     def __str__(self) -> str:
         return f"{self.kind}({', '.join(map(str, self.values))})"
 
 
 def parse_range(assignment: str) -> Range | None:
-    """The range that ``key.path=kind(...)`` gives, or None for an ordinary override."""
+    """Parse ``key.path=kind(...)``. Return None if it is an ordinary override."""
     key, _, text = (part.strip() for part in assignment.partition("="))
     if (call := _CALL.fullmatch(text)) is None:
         return None
@@ -70,11 +70,11 @@ def parse_range(assignment: str) -> Range | None:
         if not items:
             raise place.error(f"List the values with commas between, as in {_EXAMPLES[kind]}.")
         return Range(key, kind, tuple(dict.fromkeys(items)))
-    ends: list[Any] = [Node(item, place).scalar() for item in items]
+    bounds: list[Any] = [Node(item, place).scalar() for item in items]
     types = (int,) if kind == "int" else (int, float)
     least = 0 if kind == "log" else -math.inf
-    are_numbers = len(ends) == 2 and all(type(end) in types for end in ends)
-    if not (are_numbers and least < ends[0] < ends[1] < math.inf):
-        numbers = {"int": "whole numbers", "log": "numbers above 0"}.get(kind, "numbers")
+    are_numbers = len(bounds) == 2 and all(type(bound) in types for bound in bounds)
+    if not (are_numbers and least < bounds[0] < bounds[1] < math.inf):
+        numbers = {"int": "integers", "log": "numbers above 0"}.get(kind, "numbers")
         raise place.error(f"Give two {numbers}, the lower first, as in {_EXAMPLES[kind]}.")
-    return Range(key, kind, tuple(ends if kind == "int" else map(float, ends)))
+    return Range(key, kind, tuple(bounds if kind == "int" else map(float, bounds)))

@@ -1,7 +1,8 @@
-"""Filling classes from nodes, guided by their annotations.
+"""Build objects from YAML nodes, guided by the annotations of their classes.
 
-Each function returns the value together with its plain form: the same value as YAML can hold it,
-with canonical names, absolute paths and defaults, from which it can be built again.
+Each function returns the value together with its plain form. That is the same value as dicts, lists
+and scalars, with canonical names, absolute paths and defaults. The value can be built again from
+it.
 """
 
 import json
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple, Union, get_args, get_origin
 import attrs
 
 from paramreg.errors import ConfigError, MissingExtraError, ParamregError, suggest
-from paramreg.experiment.blame import locate_constructor_error
 from paramreg.experiment.classes import REQUIRED, ClassFinder, Setting
+from paramreg.experiment.error_locations import locate_constructor_error
 from paramreg.experiment.families import SET_HINTS, Hyperparameter, constructor_of, family_of
 from paramreg.experiment.nodes import Node, Place, join
 from paramreg.experiment.reader import parse_yaml
@@ -30,7 +31,7 @@ class Built(NamedTuple):
 
 @attrs.frozen
 class Changes:
-    """The hint of a mapping that holds some of the settings of ``cls``."""
+    """A type hint for a mapping that holds some of the settings of ``cls``."""
 
     cls: type
 
@@ -134,7 +135,7 @@ class Builder:
         return Built(value, plain | {k: v for k, v in defaults.items() if k not in plain})
 
     def arguments(self, settings: Mapping[str, Setting], node: Node, key: str) -> Built:
-        """Build each entry of a mapping as the setting of its name."""
+        """Build each entry of a mapping with the type of the setting that it names."""
         check_keys(node, key, settings)
         values, plain = {}, {}
         for name, child in _entries(node).items():
@@ -150,7 +151,7 @@ class Builder:
         return self._constructors[cls]
 
     def _plain_defaults(self, cls: type) -> dict[str, Any]:
-        """The defaults that say something, and that YAML gives back unchanged."""
+        """Return the defaults worth recording: those that are not empty and survive YAML."""
         if cls not in self._defaults:
             self._defaults[cls] = {}
             for name, (hint, default) in self._constructor(cls)[1].items():
@@ -195,7 +196,7 @@ def _mismatch(options: list[Any], node: Node, key: str) -> ConfigError:
 
 
 def _describe(options: list[Any]) -> list[str]:
-    """What a field takes, in words. Nothing, if YAML has no form for its types."""
+    """Describe the types that a field accepts. The list is empty if YAML can express none."""
     words = describe_scalars(options)
     if family := family_of(options):
         words.append(f"a {family.noun} such as {{type: {next(iter(family.names), 'NAME')}, ...}}")

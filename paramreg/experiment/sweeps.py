@@ -1,4 +1,4 @@
-"""A sweep: an Optuna study, kept in a folder, whose trials are ordinary runs."""
+"""Hyperparameter sweeps: an Optuna study in a folder, whose trials are ordinary runs."""
 
 import contextlib
 import math
@@ -21,8 +21,8 @@ from paramreg.errors import (
     suggest,
 )
 from paramreg.experiment import runs
-from paramreg.experiment.config import ConfigFile, Experiment
 from paramreg.experiment.plain import differences, show, to_yaml
+from paramreg.experiment.sections import Config, ConfigFile
 from paramreg.experiment.spaces import Range, parse_range
 from paramreg.training import Interrupted, StopTraining, events
 from paramreg.training.loop.directions import direction_of
@@ -33,7 +33,7 @@ STUDY = "study.db"
 BEST = "best.yaml"
 TRIAL_FOLDERS = "trial-[0-9]*"
 
-_RANDOM_TRIALS = 4  # before the sampler and the pruner go by earlier results
+_RANDOM_TRIALS = 4  # after these, the sampler and the pruner use earlier results
 _POINTS_TRIED = 30
 
 
@@ -71,7 +71,7 @@ class Sweep:
 
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
-        """Lock the folder and open its study. If no trial gets under way, none is left there."""
+        """Lock the folder and open its study. The study is removed again if no trial trains."""
         optuna, path = self._optuna, self.out / STUDY
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         with folder.lock(self.out):
@@ -86,7 +86,7 @@ class Sweep:
                     load_if_exists=True,
                 )
                 self._storage = storage
-                self._hold_to_first_settings()
+                self._check_settings_unchanged()
                 yield
             finally:
                 is_unused = self._study is not None and not self._has_begun()
@@ -104,39 +104,39 @@ class Sweep:
         return self._describe(self._study.best_trial) if complete else None
 
     def next_trial(self) -> Trial:
-        """The trial that was cut short, or else a new one."""
+        """Return the trial that was interrupted, or else start a new one."""
         running = [trial.number for trial in self._study.trials if not trial.state.is_finished()]
         number = running[0] if running else len(self._study.trials)
-        # A seed for each trial, so that a resumed sweep draws what an unbroken one would.
+        # Each trial has its own seed, so that resuming a sweep does not change later trials.
         seed = (self.example.sections["seed"] * 1_000_003 + number) % 2**32
         sampler = self._optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
         self._study.sampler = sampler
         if not running:
             self._study.ask()
-        self._overrides(self._live(number))
+        self._overrides(self._optuna_trial(number))
         return self.trials()[number]
 
     def run(self, trial: Trial, on_event: Callable[[events.Event], None]) -> Trial:
-        """Train a trial to its end, record how it went, and bring ``best.yaml`` up to date."""
+        """Train a trial, record its outcome, and update ``best.yaml``."""
         number, states = self.trials().index(trial), self._optuna.trial.TrialState
-        live = self._live(number)
-        watcher, trainer = _Watcher(self, live, on_event), None
+        live = self._optuna_trial(number)
+        handler, trainer = _PruningHandler(self, live, on_event), None
         try:
-            experiment = self._config.experiment(self._overrides(live))
-            trainer = experiment.trainer(out=trial.folder, on_event=watcher)
+            experiment = self._config.build(self._overrides(live))
+            trainer = runs.configured_trainer(experiment, out=trial.folder, on_event=handler)
             with experiment.locating_errors():
                 score = self._score(trainer.fit(resume=trial.folder.exists()))
         except Exception as error:
-            if trainer is not None and not self._is_trials_fault(error, watcher.step):
+            if trainer is not None and not self._is_trials_fault(error, handler.step):
                 raise
             named = "" if isinstance(error, ParamregError) else f"{type(error).__name__}: "
             live.set_user_attr("problem", f"{named}{error}")
-            # The worst score there is teaches the sampler to keep away. A failure would be ignored.
-            watcher.report_worst()
+            # The sampler ignores failed trials, but avoids settings that got the worst score.
+            handler.report_worst()
             self._study.tell(number, state=states.PRUNED)
         else:
-            live.set_user_attr("steps", watcher.step)
-            if watcher.is_pruned:
+            live.set_user_attr("steps", handler.step)
+            if handler.is_pruned:
                 self._study.tell(number, state=states.PRUNED)
             else:
                 self._study.tell(number, score)
@@ -157,11 +157,11 @@ class Sweep:
         if (best := self.best()) is None:
             return
         overrides = self._overrides(self._optuna.trial.FixedTrial(best.settings))
-        text = to_yaml(self._config.experiment(overrides).resolved)
+        text = to_yaml(self._config.build(overrides).resolved)
         with folder.replacing(self.out / BEST) as partial:
             partial.write_text(f"# {best.folder.name}, the sweep's best.\n{text}", encoding="utf-8")
 
-    def metric_in(self, metrics: dict[str, Any]) -> float:
+    def read_metric(self, metrics: dict[str, Any]) -> float:
         if self.metric not in metrics:
             raise ConfigError(
                 f"The task has no metric {self.metric!r} to compare trials by. Name one in "
@@ -171,7 +171,7 @@ class Sweep:
 
     def _score(self, result: dict[str, Any]) -> float:
         score = result.get("best_value", result.get(f"validation_{self.metric}"))
-        score = self.metric_in(result) if score is None else score
+        score = self.read_metric(result) if score is None else score
         if score is None or not math.isfinite(score):
             raise TrainingError(f"Its {self.metric} is {score}.")
         return score
@@ -179,14 +179,14 @@ class Sweep:
     def _overrides(self, trial: Any) -> list[str]:
         return [each.draw(trial) if isinstance(each, Range) else each for each in self._arguments]
 
-    def _valid_example(self) -> Experiment:
-        """The config at some point of the ranges. If none is valid, the first error is raised."""
+    def _valid_example(self) -> Config:
+        """Return the config at a valid point of the ranges, or raise the first point's error."""
         draws, errors = random.Random(0), []
         for _ in range(_POINTS_TRIED):
             point = self._optuna.trial.FixedTrial({r.key: r.example(draws) for r in self.ranges})
             try:
-                example = self._config.experiment(self._overrides(point))
-                example.trainer()
+                example = self._config.build(self._overrides(point))
+                runs.configured_trainer(example)
                 return example
             except ConfigError as error:
                 errors.append(error)
@@ -196,7 +196,7 @@ class Sweep:
         if (self.out / STUDY).exists():
             if not resume:
                 raise ConfigError(
-                    f"{self.out} already holds a sweep. Add --resume to go on with it, or give "
+                    f"{self.out} already holds a sweep. Add --resume to continue it, or give "
                     "--out another folder."
                 )
         elif found := [*self.out.glob(BEST), *self.out.glob(TRIAL_FOLDERS)]:
@@ -212,8 +212,8 @@ class Sweep:
                 f"Cannot open {path}: {error.orig}. Restore it, or give --out another folder."
             ) from error
 
-    def _hold_to_first_settings(self) -> None:
-        """Trials can be compared only if all but the swept keys stay as they were."""
+    def _check_settings_unchanged(self) -> None:
+        """Refuse to resume with changed settings, since the trials would not be comparable."""
         now = {"ranges": {each.key: str(each) for each in self.ranges}, **self.example.resolved}
         first = self._study.user_attrs.get("settings")
         if first is None:
@@ -238,7 +238,7 @@ class Sweep:
         trials = self.trials()
         return any(each.state != "running" or runs.has_progress(each.folder) for each in trials)
 
-    def _live(self, number: int) -> Any:
+    def _optuna_trial(self, number: int) -> Any:
         study = self._storage.get_study_id_from_name("sweep")
         trial = self._storage.get_trial_id_from_study_id_trial_number(study, number)
         return self._optuna.Trial(self._study, trial)
@@ -257,8 +257,8 @@ class Sweep:
 
 
 @attrs.define
-class _Watcher:
-    """Passes a trial's evaluations to the pruner, and ends the run when it says so."""
+class _PruningHandler:
+    """Reports a trial's evaluations to Optuna's pruner, and stops the run if it is pruned."""
 
     sweep: Sweep
     trial: Any
@@ -272,7 +272,7 @@ class _Watcher:
         if isinstance(event, events.StageStarted | events.StepDone):
             self.step, self._last_step = event.step, event.total_steps
         elif isinstance(event, events.Evaluated) and not event.final:
-            self._report(self.sweep.metric_in(event.metrics), event.step)
+            self._report(self.sweep.read_metric(event.metrics), event.step)
             if event.step < self._last_step and self.trial.should_prune():
                 self.is_pruned = True
                 raise StopTraining("it lags behind the median of earlier trials")

@@ -64,10 +64,10 @@ def test_a_killed_sweep_ends_as_an_unbroken_one_and_its_best_config_repeats(proj
         ("optimizer.lr=logg(1,2)", "Did you mean 'log'"),
         ("optimizer.lr=log(0,2)", "two numbers above 0"),
         ("optimizer.lr=uniform(0,1,0,5)", "two numbers, the lower first"),
-        ("task.width=int(8,2)", "two whole numbers"),
+        ("task.width=int(8,2)", "two integers"),
         ("task.width=choice()", "List the values"),
         ("task.widht=int(2,8)", "Did you mean 'width'"),
-        ("task.width=log(2,8)", "Expected a whole number"),
+        ("task.width=log(2,8)", "Expected an integer"),
         ("train.steps=int(2,8)", "swept, and given again"),
     ],
 )

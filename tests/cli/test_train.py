@@ -87,7 +87,9 @@ def test_overwrite_spares_a_run_that_the_new_one_needs_or_cannot_replace(
 def test_a_run_comes_back_after_a_kill_during_overwrite(project):
     paramreg("train", "line.yaml", "--out", "run")
     before = snapshot("run")
-    overwriting.set_aside(Path("run"), load_experiment("line.yaml"), Path("run/config.yaml"))
+    overwriting.set_aside(
+        Path("run"), load_experiment("line.yaml").resolved, Path("run/config.yaml")
+    )
     assert "already holds a run" in refusal("train", "line.yaml", "--out", "run")
     assert snapshot("run") == before
 

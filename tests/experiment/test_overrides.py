@@ -35,7 +35,7 @@ def test_overrides_replace_add_and_unset_in_order(load):
         ("train..steps=1", "Write key.path=value"),
         ("train.step=1", "train.step: Unknown key. Did you mean 'steps'?"),
         ("trian.steps=1", "trian: Unknown key. Did you mean 'train'?"),
-        ("train.steps=off", "Expected a whole number"),
+        ("train.steps=off", "Expected an integer"),
         ("optimizer.lr.start=1", "optimizer.lr is '0.1'"),
         ("policies.2.frozen=true", "To add an item, use policies.1"),
         ("policies.frozen=true", "takes a position"),

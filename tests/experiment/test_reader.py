@@ -30,7 +30,7 @@ def test_own_keys_win_over_merges_and_earlier_merges_over_later(load):
         ("train:\n\tsteps: 1", 2, "spaces, not tabs"),
         ("policies:\n  - name: *.bias", 2, "in quotes"),
         ("policies:\n  - name: *bias", 2, "in quotes"),
-        ("seed: 1\nstages: &all [*all]", 2, "no finished anchor"),
+        ("seed: 1\nstages: &all [*all]", 2, "its own parent"),
         ('data: {train: "C:\\data\\x.csv"}', 1, "single quotes"),
         ("train: {steps: 1\nseed: 2", 2, "Close every [ and {"),
         ("My first experiment\n\nseed: 2", 3, "starts with #"),

@@ -12,8 +12,8 @@ import paramreg as pr
 from paramreg import training
 from paramreg.cli.arguments import make_parsers
 from paramreg.experiment import reader
-from paramreg.experiment.config import SECTIONS
 from paramreg.experiment.nodes import Place
+from paramreg.experiment.sections import SECTIONS
 from paramreg.rules import RULES
 from paramreg.schedules import SCHEDULES
 from paramreg.tasks import TASKS

@@ -43,12 +43,12 @@ def test_choices_and_switches(load):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("train:\n  steps: true", "line 2: train.steps: Expected a whole number, got 'true'"),
+        ("train:\n  steps: true", "line 2: train.steps: Expected an integer, got 'true'"),
         ("optimizer:\n  type: sgd\n  lr: no", "line 3: optimizer.lr: Expected a number or a sch"),
-        ("train: {steps: 2.5}", "train.steps: Expected a whole number"),
+        ("train: {steps: 2.5}", "train.steps: Expected an integer"),
         ("train: {steps: 2.000}", "thousands separator"),
         ("train:\n  steps: 2,000", "thousands separator"),
-        ("train:\n  steps: 1:30", "Expected a whole number"),
+        ("train:\n  steps: 1:30", "Expected an integer"),
         ("optimizer:\n  type: sgd\n  lr: 0,001", "no decimal comma"),
         ("optimizer: {type: sgd, lr: 0,001}", "a number with a comma"),
         ("optimizer: {type: sgd, lr: '0.1'}", "Remove the quotes"),

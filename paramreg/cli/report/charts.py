@@ -1,4 +1,4 @@
-"""Charts, as SVG that can stand in a page."""
+"""Draw charts as SVG, for embedding in an HTML page."""
 
 import contextlib
 import io
@@ -19,9 +19,9 @@ from paramreg.cli.terminal import format_number, printable
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 _DASHES = ("solid", "dashed", "dotted")
-_MOST_POINTS = 300
-_MOST_ROWS = 120
-_LONGEST_LABEL = 60
+_MAX_POINTS = 300
+_MAX_ROWS = 120
+_MAX_LABEL_LENGTH = 60
 _NUMBERS = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1e3 else format_number(value))
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -40,9 +40,9 @@ _STYLE: Any = {
 
 
 def line_style(index: int) -> tuple[str, str]:
-    """The colour and dashes of the run at this position."""
-    lap, place = divmod(index, len(_COLOURS))
-    return _COLOURS[place], _DASHES[lap % len(_DASHES)]
+    """Return the colour and the dash pattern of the run with this index."""
+    cycle, place = divmod(index, len(_COLOURS))
+    return _COLOURS[place], _DASHES[cycle % len(_DASHES)]
 
 
 def line_chart(
@@ -51,13 +51,13 @@ def line_chart(
     axis: str,
     stars: Mapping[int, tuple[float, float]],
 ) -> str:
-    """One quantity against ``axis``, with some points starred. Keys are the positions of runs."""
+    """Plot one quantity against ``axis``, and star some points. Keys are the indices of runs."""
     with _styled():
         figure = Figure(figsize=(4.6, 2.6))
         axes = figure.subplots()
         for index, series in lines.items():
             colour, dashes = line_style(index)
-            steps, mean, low, high = _thinned(series)
+            steps, mean, low, high = _downsampled(series)
             marker = "o" if len(steps) <= 25 else ""
             axes.plot(steps, mean, color=colour, ls=dashes, lw=1.4, marker=marker, markersize=3)
             if len(steps) < len(series.steps):
@@ -77,7 +77,7 @@ def line_chart(
 
 
 def heat_map(rows: Mapping[str, Series], axis: str, scale: tuple[float, float]) -> str | None:
-    """A row for each parameter, coloured on a logarithmic ``scale``. None if all are 0."""
+    """Draw a row for each parameter, on a log ``scale``. Return None if all values are 0."""
     names, steps, table = _table(rows)
     if not np.isfinite(table).any():
         return None
@@ -92,7 +92,9 @@ def heat_map(rows: Mapping[str, Series], axis: str, scale: tuple[float, float]) 
             cmap="viridis",
             rasterized=True,
         )
-        axes.set_yticks(range(len(names)), [printable(n[-_LONGEST_LABEL:]) for n in names], size=8)
+        axes.set_yticks(
+            range(len(names)), [printable(n[-_MAX_LABEL_LENGTH:]) for n in names], size=8
+        )
         axes.tick_params(axis="y", length=0)
         axes.invert_yaxis()
         _label_axis(axes, axis)
@@ -109,12 +111,12 @@ def heat_map(rows: Mapping[str, Series], axis: str, scale: tuple[float, float]) 
         return _svg(figure)
 
 
-def _thinned(series: Series) -> tuple[np.ndarray, ...]:
-    """Steps, and the mean, least and greatest finite value near each: a spike stays in sight."""
+def _downsampled(series: Series) -> tuple[np.ndarray, ...]:
+    """Downsample to steps and the mean, minimum and maximum near each, so spikes stay visible."""
     steps, values = np.asarray(series.steps), np.asarray(series.values)
     finite = np.isfinite(values)
     values = np.where(finite, values, np.nan)
-    starts = np.arange(0, len(steps), -(-len(steps) // _MOST_POINTS))
+    starts = np.arange(0, len(steps), -(-len(steps) // _MAX_POINTS))
     return (
         np.add.reduceat(steps, starts) / np.diff(starts, append=len(steps)),
         np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(finite * 1, starts),
@@ -129,17 +131,17 @@ def _spans_decades(values: np.ndarray) -> bool:
 
 
 def _table(by_name: Mapping[str, Series]) -> tuple[list[str], np.ndarray, np.ndarray]:
-    """Row names, steps and values. In a large model, a row is the median over repeated layers."""
+    """Return row names, steps and values. Large models get the median over repeated layers."""
     steps = np.unique([step for series in by_name.values() for step in series.steps])
     rows: dict[str, list[np.ndarray]] = {}
     for name, series in by_name.items():
         row = np.full(len(steps), np.nan)
         row[np.searchsorted(steps, series.steps)] = series.values
-        label = re.sub("[0-9]+", "*", name) if len(by_name) > _MOST_ROWS else name
+        label = re.sub("[0-9]+", "*", name) if len(by_name) > _MAX_ROWS else name
         rows.setdefault(label, []).append(np.where(row > 0, row, np.nan))
     names = list(rows)
-    if len(names) > _MOST_ROWS:
-        rest = [row for name in names[_MOST_ROWS:] for row in rows.pop(name)]
+    if len(names) > _MAX_ROWS:
+        rest = [row for name in names[_MAX_ROWS:] for row in rows.pop(name)]
         rows[f"{len(rest):,} others"] = rest
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # all-NaN columns
         return list(rows), steps, np.array([np.nanmedian(row, axis=0) for row in rows.values()])

@@ -1,4 +1,4 @@
-"""What a run folder says of its run. No class that its config names is imported."""
+"""Read a run's history from its folder, without importing any class that its config names."""
 
 import array
 import collections
@@ -41,7 +41,12 @@ class Series:
 
 @attrs.define
 class Run:
-    """``series`` holds a group for each of a log line's mappings, and "" for its own numbers."""
+    """One run's history.
+
+    Attributes:
+        series: Series by group and name. Each mapping in a log record is a group, and the record's
+            top-level numbers are in the group "".
+    """
 
     name: str
     config: Any = None
@@ -56,7 +61,7 @@ class Run:
     )
 
     def metrics(self) -> dict[str, Any]:
-        """The final metrics, or the latest of a run that is unfinished."""
+        """Return the final metrics, or the latest ones if the run is unfinished."""
         latest = {name: series.values[-1] for name, series in self.series["eval"].items()}
         return {k: v for k, v in (self.result or latest).items() if k not in _NOT_METRICS}
 
@@ -65,7 +70,7 @@ class Run:
         return values.get(key) if isinstance(values, dict) else None
 
     def best(self) -> tuple[str, float, int] | None:
-        """The metric of ``train.keep_best``, or else the loss, with its best value and step."""
+        """Return the name, best value and best step of ``train.keep_best``, or of the loss."""
         metric = str(self.setting("train", "keep_best") or "loss")
         series = self.series["eval"].get(metric, Series())
         values = {int(s): v for s, v in zip(series.steps, series.values, strict=True)}
@@ -82,13 +87,13 @@ class Run:
         return metric, values[step], step
 
     def total(self, name: str) -> float | None:
-        """The "seconds" or "samples" of the whole run, if it recorded them."""
+        """Return the "seconds" or "samples" of the whole run, if it recorded them."""
         series = self.series[""].get(name)
         is_whole = series is not None and series.steps[0] == 1 and math.isfinite(series.values[-1])
         return series.values[-1] if series and is_whole else None
 
     def positions(self, steps: Sequence[float], axis: str) -> np.ndarray:
-        """Where steps lie on an axis: "step", "seconds" or "samples"."""
+        """Convert steps to positions on an axis: "step", "seconds" or "samples"."""
         if axis == "step" or not len(steps):
             return np.asarray(steps)
         known = self.series[""].get(axis)
@@ -114,7 +119,7 @@ class Run:
 
 
 def read_runs(paths: list[Path]) -> list[Run]:
-    """Each run is named by its path from the folder that holds them all."""
+    """Read run folders. Each run is named by its path relative to their common parent."""
     paths = [run for path in paths for run in _runs_in(path)]
     full = {Path(os.path.abspath(path)): path for path in paths}
     common = os.path.commonpath([path.parent for path in full])
@@ -122,7 +127,7 @@ def read_runs(paths: list[Path]) -> list[Run]:
 
 
 def _runs_in(path: Path) -> list[Path]:
-    """The trials that have begun, if ``path`` is a sweep's folder. Otherwise it is itself a run."""
+    """Return the started trials if ``path`` is a sweep's folder, and otherwise ``path`` itself."""
     logs = sorted(path.glob(f"{TRIAL_FOLDERS}/{folder.METRICS}")) if (path / STUDY).exists() else []
     return [log.parent for log in logs] or [path]
 
@@ -144,11 +149,11 @@ def _read_run(path: Path, name: str) -> Run:
     return run
 
 
-_DAMAGE = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
+_PARSE_ERRORS = (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError)
 
 
 def _read_log(path: Path, add: Callable[[Any], None]) -> None:
-    # A run that is going on, or was killed, may have written half of its last line.
+    # A run that is in progress, or was killed, may have written half of its last line.
     damaged = None
     for number, text in enumerate(read_lines(path), 1):
         if not text.strip():
@@ -157,7 +162,7 @@ def _read_log(path: Path, add: Callable[[Any], None]) -> None:
             raise DataError(f"{path}, line {damaged}: not the record of a step. Delete that line.")
         try:
             add(json.loads(text))
-        except _DAMAGE:
+        except _PARSE_ERRORS:
             damaged = number
 
 
@@ -166,5 +171,5 @@ def _read_json(path: Path, convert: Any) -> Any:
         return None
     try:
         return convert(json.loads(read_text(path)))
-    except _DAMAGE as error:
+    except _PARSE_ERRORS as error:
         raise DataError(f"{path} is damaged ({error!r}). Restore or delete it.") from error

@@ -45,7 +45,7 @@ _TITLES = {
 
 
 def make_page(runs: Sequence[Run], axis: str) -> str:
-    """The whole page. ``axis`` is what the charts are drawn against."""
+    """Return the whole page. ``axis`` is the x axis of the charts."""
     draw = _Charts(runs, axis)
     splits = {"validation" if run.setting("data", "validation") else "test" for run in runs}
     losses = [
@@ -189,7 +189,7 @@ class _Charts:
         return [self.line(group, name, prefix + name) for name in names]
 
     def heat_maps(self, group: str, scale: tuple[float, float] | None = None) -> str:
-        """One for each run, on one scale, so that equal colours are equal values."""
+        """Draw a heat map for each run, all with the same colour scale."""
         tables = [
             {name: self._placed(run, series) for name, series in run.series[group].items()}
             for run in self.runs
@@ -209,7 +209,7 @@ def _grid(charts: list[str]) -> str:
 
 
 def _each_run(runs: Sequence[Run], bodies: Sequence[str | None], shown: int = 2) -> str:
-    """A card for each run. After the first few, they start closed."""
+    """Return a collapsible card for each run. Only the first ``shown`` start open."""
     return "".join(
         f'<details class="card"{" open" * (index < shown)}>'
         f"<summary>{_label(index, run)}</summary>{body}</details>\n"

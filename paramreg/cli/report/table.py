@@ -1,4 +1,4 @@
-"""The comparison of runs as CSV or JSON, for spreadsheets and scripts."""
+"""Write the comparison of runs as CSV or JSON, for spreadsheets and scripts."""
 
 import json
 from collections.abc import Sequence
@@ -10,11 +10,11 @@ from paramreg.cli.report.history import Run
 from paramreg.experiment.plain import differences
 from paramreg.training.outputs.log import json_safe
 
-TABLE_FORMS = (".csv", ".json")
+TABLE_FORMATS = (".csv", ".json")
 JSON_FORMAT = 1
 
 
-def write_table(runs: Sequence[Run], path: Path, form: str) -> None:
+def write_table(runs: Sequence[Run], path: Path, file_format: str) -> None:
     """Write a record for each run: its totals, its metrics and the settings that differ."""
     known = [run for run in runs if run.config]
     changed = differences(*(run.config for run in known))
@@ -23,7 +23,7 @@ def write_table(runs: Sequence[Run], path: Path, form: str) -> None:
     }
     parts = [(_totals(run), run.metrics(), settings.get(run.name, {})) for run in runs]
     with path.open("w", encoding="utf-8", newline="") as file:
-        if form == ".json":
+        if file_format == ".json":
             records = [{**own, "metrics": m, "settings": s} for own, m, s in parts]
             file.write(json.dumps(json_safe({"format": JSON_FORMAT, "runs": records}), indent=1))
             file.write("\n")

@@ -1,4 +1,4 @@
-"""Finding the line of a config that an error is about, from the error's ``key``."""
+"""Find the line of a config that an error is about, from the error's ``key``."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from paramreg.experiment.plain import leaves
 
 
 def locate_constructor_error(error: Exception, node: Node, key: str) -> LocatedError:
-    """Return a constructor's error, placed in ``node``, the mapping of its arguments at ``key``."""
+    """Add the file and line to a constructor's error. ``node`` holds the arguments at ``key``."""
     # The validators of attrs pass more than a message.
     message = str(error.args[0] if error.args else error)
     inner, found = node.nearest(getattr(error, "key", "") or _validated_field(error))
@@ -39,7 +39,7 @@ def locating_errors(document: Node, resolved: Mapping[str, Any]) -> Iterator[Non
 
 
 def _validated_field(error: Exception) -> str:
-    """The field whose attrs validator raised the error, if one did. Validators are passed it."""
+    """Return the name of the field whose attrs validator raised the error, or an empty string."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         code = frame.f_code
         for name in code.co_varnames[: code.co_argcount]:
@@ -49,7 +49,7 @@ def _validated_field(error: Exception) -> str:
 
 
 def _key_of_missing_file(error: BaseException | None, resolved: Mapping[str, Any]) -> str:
-    """The setting that holds the path of the ``FileNotFoundError`` among the error's causes."""
+    """If the error was caused by a missing file, return the key of the setting that names it."""
     while error and not isinstance(error, FileNotFoundError):
         error = error.__cause__
     if isinstance(error, FileNotFoundError) and error.filename:
