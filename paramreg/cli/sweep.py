@@ -20,15 +20,17 @@ def sweep(config: str, overrides: list[str], trials: int, out: Path, resume: boo
         say(f"Sweep folder: {out}. Looking for the {search.direction} {search.metric}.")
         data = search.example.sections["data"]
         if data.test is not None and data.validation is None:
-            complain(
-                "warning: Trials are chosen by data.test. Set data.validation instead."
-            )
+            complain("warning: Trials are chosen by data.test. Set data.validation instead.")
         try:
             while sum(trial.state != "running" for trial in search.trials()) < trials:
+                if search.is_exhausted():
+                    say(f"\nAll {search.combinations:,} combinations have been tried.")
+                    break
                 _run_next(search, trials)
         except Interrupted as stop:
             complain("Stopped and saved. To continue, repeat the command with --resume.")
             return 128 + stop.signal
+        search.raise_if_nothing_trained()
         search.write_best()
         say(f"\n{_table(search)}\n")
         if (best := search.best()) is None:

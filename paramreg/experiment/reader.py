@@ -149,9 +149,7 @@ class _Converter:
                 "and put text that starts with ! in quotes."
             )
         if node in parents:
-            raise place.error(
-                "An alias here refers to its own parent. Write the value out."
-            )
+            raise place.error("An alias here refers to its own parent. Write the value out.")
         if len(parents) > MAX_DEPTH:
             raise place.error(_TOO_DEEP)
         if self.values > MAX_VALUES or self.characters > MAX_SIZE:

@@ -29,6 +29,13 @@ class Range:
     kind: str
     values: tuple[Any, ...]
 
+    @property
+    def size(self) -> float:
+        """The number of values in the range, which is infinite for a range of floats."""
+        if self.kind == "int":
+            return self.values[1] - self.values[0] + 1
+        return len(self.values) if self.kind == "choice" else math.inf
+
     def draw(self, trial: Any) -> str:
         """Sample a value for an Optuna trial, as an override. A trial always gets the same one."""
         if self.kind == "choice":

@@ -67,7 +67,9 @@ class Sweep:
         train = self.example.sections["train"]
         self.metric = train.keep_best or "loss"
         self.direction = direction_of(self.metric, train.best_is)
+        self.combinations = math.prod(each.size for each in self.ranges)
         self._study: Any = None
+        self._first_error: Exception | None = None
 
     @contextlib.contextmanager
     def opened(self, resume: bool) -> Iterator[None]:
@@ -103,6 +105,10 @@ class Sweep:
         complete = any(trial.state == "complete" for trial in self.trials())
         return self._describe(self._study.best_trial) if complete else None
 
+    def is_exhausted(self) -> bool:
+        """Whether every combination of the ranges' values has been tried."""
+        return len(self._tried()) >= self.combinations
+
     def next_trial(self) -> Trial:
         """Return the trial that was interrupted, or else start a new one."""
         running = [trial.number for trial in self._study.trials if not trial.state.is_finished()]
@@ -110,6 +116,8 @@ class Sweep:
         # Each trial has its own seed, so that resuming a sweep does not change later trials.
         seed = (self.example.sections["seed"] * 1_000_003 + number) % 2**32
         sampler = self._optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+        if self.combinations < math.inf:
+            sampler = self._without_repeats(sampler, random.Random(seed))
         self._study.sampler = sampler
         if not running:
             self._study.ask()
@@ -127,8 +135,9 @@ class Sweep:
             with experiment.locating_errors():
                 score = self._score(trainer.fit(resume=trial.folder.exists()))
         except Exception as error:
-            if trainer is not None and not self._is_trials_fault(error, handler.step):
+            if trainer is not None and _affects_every_trial(error):
                 raise
+            self._first_error = self._first_error or error
             named = "" if isinstance(error, ParamregError) else f"{type(error).__name__}: "
             live.set_user_attr("problem", f"{named}{error}")
             # The sampler ignores failed trials, but avoids settings that got the worst score.
@@ -143,15 +152,10 @@ class Sweep:
         self.write_best()
         return self.trials()[number]
 
-    def _is_trials_fault(self, error: Exception, steps: int) -> bool:
-        """Whether other settings may fare better, so that the sweep should go on."""
-        if isinstance(error, Interrupted | CheckpointError | DataError | OSError):
-            return False
-        # A task's own code may raise anything on NaN, but a mistake in it usually shows at once.
-        has_diverged = isinstance(error, TrainingError) or (
-            steps and not isinstance(error, ConfigError)
-        )
-        return bool(has_diverged or self.best())
+    def raise_if_nothing_trained(self) -> None:
+        """Raise the first trial's error if all failed at once, which points to a shared mistake."""
+        if self._first_error is not None and not self._has_begun():
+            raise self._first_error
 
     def write_best(self) -> None:
         if (best := self.best()) is None:
@@ -165,7 +169,8 @@ class Sweep:
         if self.metric not in metrics:
             raise ConfigError(
                 f"The task has no metric {self.metric!r} to compare trials by. Name one in "
-                f"train.keep_best. {suggest(self.metric, metrics)}"
+                f"train.keep_best. {suggest(self.metric, metrics)}",
+                key="train.keep_best",
             )
         return metrics[self.metric]
 
@@ -179,11 +184,30 @@ class Sweep:
     def _overrides(self, trial: Any) -> list[str]:
         return [each.draw(trial) if isinstance(each, Range) else each for each in self._arguments]
 
+    def _tried(self) -> set[frozenset[tuple[str, Any]]]:
+        finished = (trial for trial in self._study.trials if trial.state.is_finished())
+        return {frozenset(trial.params.items()) for trial in finished}
+
+    def _without_repeats(self, sampler: Any, generator: random.Random) -> Any:
+        """Return a sampler that gives ``sampler``'s proposal if it is new, or else a new point."""
+        optuna, tried = self._optuna, self._tried()
+        scratch = optuna.create_study(direction=self._study.direction, sampler=sampler)
+        scratch.add_trials(trial for trial in self._study.trials if trial.state.is_finished())
+        proposal = scratch.ask()
+        self._overrides(proposal)
+        point = proposal.params
+        while frozenset(point.items()) in tried and len(tried) < self.combinations:
+            point = {each.key: each.example(generator) for each in self.ranges}
+        with warnings.catch_warnings(action="ignore"):  # Optuna marks this class as experimental
+            return optuna.samplers.PartialFixedSampler(point, optuna.samplers.RandomSampler())
+
     def _valid_example(self) -> Config:
         """Return the config at a valid point of the ranges, or raise the first point's error."""
-        draws, errors = random.Random(0), []
+        generator, errors = random.Random(0), []
         for _ in range(_POINTS_TRIED):
-            point = self._optuna.trial.FixedTrial({r.key: r.example(draws) for r in self.ranges})
+            point = self._optuna.trial.FixedTrial(
+                {r.key: r.example(generator) for r in self.ranges}
+            )
             try:
                 example = self._config.build(self._overrides(point))
                 runs.configured_trainer(example)
@@ -235,8 +259,13 @@ class Sweep:
             )
 
     def _has_begun(self) -> bool:
-        trials = self.trials()
-        return any(each.state != "running" or runs.has_progress(each.folder) for each in trials)
+        """Whether any trial has trained far enough to leave something worth keeping."""
+        return any(
+            runs.has_progress(trial.folder)
+            if trial.state == "running"
+            else trial.state != "failed" or folder.holds_run(trial.folder)
+            for trial in self.trials()
+        )
 
     def _optuna_trial(self, number: int) -> Any:
         study = self._storage.get_study_id_from_name("sweep")
@@ -254,6 +283,15 @@ class Sweep:
             steps=trial.user_attrs.get("steps"),
             problem=problem,
         )
+
+
+def _affects_every_trial(error: Exception) -> bool:
+    """Whether other settings would not help, so that the sweep should stop."""
+    if isinstance(error, DataError):
+        return isinstance(error.__cause__, OSError)
+    if isinstance(error, ConfigError):
+        return error.key == "train.keep_best"
+    return isinstance(error, Interrupted | CheckpointError | OSError)
 
 
 @attrs.define

@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 
 from paramreg.cli import progress
+from paramreg.errors import ConfigError, DataError
 from paramreg.training import events
 from tests.cli.commands import paramreg, refusal
+from tests.experiment import tiny
 
 optuna = pytest.importorskip("optuna")
 
@@ -92,3 +94,35 @@ def test_a_tasks_own_error_fails_only_its_trial(project, monkeypatch):
     monkeypatch.setattr("tests.experiment.tiny.Line.metrics", metrics)
     status, out, _ = paramreg(*SWEEP, "task.width=choice(2,3)", "--trials", 3, "--out", "sweep")
     assert status == 0 and "failed: ZeroDivisionError" in out
+
+
+def test_every_combination_is_tried_once_and_then_the_sweep_ends(project):
+    ranges = ["task.width=int(2,4)", "task.label=choice(a,b)"]
+    sweep = ["sweep", "line.yaml", "train.steps=1", *ranges, "--out", "sweep"]
+    paramreg(*sweep, "--trials", 5)
+    status, out, _ = paramreg(*sweep, "--trials", 9, "--resume")
+    tried = [(params["task.width"], params["task.label"]) for params, _, _ in trials_of("sweep")]
+    assert sorted(tried) == [(width, label) for width in (2, 3, 4) for label in "ab"]
+    assert status == 0 and "All 6 combinations" in out
+
+
+@pytest.mark.parametrize("error", [RuntimeError, ConfigError, DataError])
+def test_a_first_trial_that_cannot_start_does_not_end_the_sweep(project, monkeypatch, error):
+    build, widths = tiny.Line.build_model, []
+
+    def fail_at_the_first_width(task, data):
+        widths.append(task.width)
+        if task.width == widths[0]:
+            raise error("out of memory")
+        return build(task, data)
+
+    monkeypatch.setattr(tiny.Line, "build_model", fail_at_the_first_width)
+    status, out, _ = paramreg(*SWEEP, "task.width=choice(2,3)", "--trials", 2, "--out", "sweep")
+    assert status == 0 and "trial-001 failed" in out and "Best: sweep/trial-002" in out
+
+
+def test_a_mistake_that_stops_every_trial_is_raised_and_leaves_no_study(project, monkeypatch):
+    monkeypatch.setattr(tiny.Line, "build_model", lambda task, data: task.typo)
+    with pytest.raises(AttributeError, match="typo"):
+        paramreg(*SWEEP, "task.width=choice(2,3)", "--out", "sweep")
+    assert not Path("sweep/study.db").exists()

@@ -1,9 +1,15 @@
 import json
+import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import paramreg as pr
+from paramreg.experiment import trackers
+from paramreg.training import Train, events
 from tests.cli.commands import paramreg, refusal
+from tests.experiment.tiny import Line
 
 
 def test_a_tracker_of_ones_own_is_named_in_the_config(project):
@@ -40,3 +46,48 @@ def test_mlflows_own_client_reads_a_resumed_run_back(project):
         assert sorted((metric.step, metric.value) for metric in history) == expected
     assert run.data.metrics["result/loss"] == lines[-1]["eval"]["loss"]
     assert "MLflow cannot use no://" in refusal("train", "line.yaml", tracker.replace(uri, "no://"))
+
+
+@pytest.fixture
+def store(monkeypatch):
+    """Stands in for MLflow's client. A test sets ``log_batch.side_effect`` to make it fail."""
+    mlflow = pytest.importorskip("mlflow")
+    client = mock.Mock()
+    client.create_run.return_value.data.metrics = {}
+    monkeypatch.setattr(mlflow, "MlflowClient", lambda uri: client)
+    monkeypatch.setattr(trackers, "_SECONDS_BETWEEN_WRITES", 0.001)
+    return client
+
+
+def fit(on_event=None):
+    train = Train(steps=6, backend="torch")
+    tracker = trackers.MLflow(uri="mock")
+    return pr.Trainer(
+        Line(), optimizer=pr.SGD(lr=0.01), train=train, trackers=[tracker], on_event=on_event
+    ).fit()
+
+
+def test_a_store_that_hangs_holds_up_neither_the_steps_nor_the_end(store, monkeypatch):
+    monkeypatch.setattr(trackers, "_SECONDS_TO_WAIT_AT_END", 0.05)
+    is_back, answered = threading.Event(), []
+    store.log_batch.side_effect = lambda *_, **__: answered.append(is_back.wait(2))
+    with pytest.warns(UserWarning, match="MLflow missed"):
+        assert fit()["steps"] == 6
+    assert not answered
+    is_back.set()
+
+
+def test_numbers_are_sent_once_the_store_is_back(store):
+    has_failed, received = threading.Event(), []
+
+    def log_batch(run_id, metrics):
+        if not has_failed.is_set():
+            has_failed.set()
+            raise ConnectionError("refused")
+        received.extend(metric.step for metric in metrics if metric.key == "train/loss")
+
+    store.log_batch.side_effect = log_batch
+    with pytest.warns(UserWarning, match="refused"):
+        fit(lambda event: isinstance(event, events.StepDone) and has_failed.wait(2))
+    assert received == [1, 2, 3, 4, 5, 6]
+    assert store.set_terminated.call_args.kwargs == {"status": "FINISHED"}
