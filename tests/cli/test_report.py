@@ -76,11 +76,11 @@ def test_a_large_models_layers_share_rows(project):
 
 
 def test_thinning_keeps_a_spike():
-    from paramreg.cli.report.charts import _thinned
+    from paramreg.cli.report.charts import _downsampled
 
     values = np.ones(30_000)
     values[[12_345, 20_000]] = 101, np.nan
-    steps, mean, low, high = _thinned(Series(np.arange(30_000.0), values))
+    steps, mean, low, high = _downsampled(Series(np.arange(30_000.0), values))
     assert (len(steps), mean.max(), low.min(), high.max()) == (300, 2, 1, 101)
 
 
