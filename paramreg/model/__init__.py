@@ -1,4 +1,4 @@
-"""Declaring a model as a function that asks for its parameters by name."""
+"""Declares a model as a function that requests its parameters by name."""
 
 from paramreg.model import brew
 from paramreg.model.helper import ModelHelper

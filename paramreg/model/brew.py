@@ -78,7 +78,7 @@ def _param(
 
 
 def _like(x: Tensor, weight: Tensor) -> Tensor:
-    """``x`` in the weight's dtype, unless autocast is about to see to both."""
+    """Cast ``x`` to the weight's dtype, unless autocast will cast both."""
     if x.dtype == weight.dtype:
         return x
     device = x.device.type
@@ -99,7 +99,7 @@ def fc(
     bias: bool = True,
     **options: Unpack[Options],
 ) -> Tensor:
-    """A linear map of the last dimension: ``weight`` as in ``nn.Linear``, and a zero ``bias``."""
+    """A linear layer over the last dimension, like ``nn.Linear``. The ``bias`` starts at zero."""
     _check_options(fc, name, options)
     weight = _param(model, name, "weight", (dim_out, x.shape[-1]), ("weight",), options)
     shift = _param(model, name, "bias", (dim_out,), ("bias",), options) if bias else None
@@ -141,7 +141,7 @@ def conv(
 
 
 def _sparse_record(model: ModelHelper, table: Tensor) -> ParamInfo | None:
-    """None if the tensor is not the record's own but a stand-in, as under ``functional_call``."""
+    """Mark the table's record as sparse and return it. Return None under ``functional_call``."""
     info = model._store.records.by_tensor.get(id(table))
     if info is None or info.param is not table:
         return None
@@ -283,7 +283,7 @@ def batch_norm(
     mean = _param(model, name, "running_mean", (channels,), (), statistics, _ZEROS)
     variance = _param(model, name, "running_var", (channels,), (), statistics, _ONES)
     if model._threads.cursor.frame.backward_pass != -1:
-        momentum = 0.0  # this batch was counted when it first passed
+        momentum = 0.0  # recomputing: the forward pass has already counted this batch
     wide, scale, shift = _as(mean.dtype, x, scale, shift)
     normed = F.batch_norm(wide, mean, variance, scale, shift, model.training, momentum, eps)
     return _as(x.dtype, normed)[0]
@@ -365,6 +365,8 @@ def lstm_cell(
     shift = _param(model, name, "bias", (gates,), ("bias",), options) if bias else None
     total = _linear(x, from_input, shift)
     output, cell = state or (total.new_zeros(*x.shape[:-1], hidden),) * 2
-    admit, forget, candidate, emit = (total + _linear(output, from_output, None)).chunk(4, -1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell
+    input_gate, forget_gate, candidate, output_gate = (
+        total + _linear(output, from_output, None)
+    ).chunk(4, -1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell

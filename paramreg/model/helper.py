@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from paramreg.errors import ConfigError, RegistryError
-from paramreg.model.rehearsal import Rehearsal
+from paramreg.model.dry_run import DryRun
 from paramreg.model.scopes import Entered, PerThread
 from paramreg.model.store import LOCK, Request, Store, find
 from paramreg.model.values import as_initializer
@@ -34,8 +34,8 @@ class ModelHelper(Scope):
 
     Args:
         forward: The function. A subclass may override the method instead.
-        seed: With a parameter's name, it decides the initial value. By default it is drawn from
-            torch's global generator.
+        seed: A parameter's initial value depends only on this and on its name. By default it is
+            drawn from torch's global generator.
         param_model: Another helper, whose parameters and registry this one shares.
     """
 
@@ -56,7 +56,7 @@ class ModelHelper(Scope):
             raise ConfigError(f"param_model must be a ModelHelper, got {type(param_model)}.")
         if seed is None:
             seed = param_model._seed if param_model else int(torch.randint(2**62, (), device="cpu"))
-        self._seed: int = _whole_numbers("seed", seed)[0]
+        self._seed: int = _as_integers("seed", seed)[0]
         self._function = forward
         self._threads = PerThread()
         self._store: Store = param_model._store if param_model else Store(self)
@@ -78,37 +78,40 @@ class ModelHelper(Scope):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or _backward_pass() == -1:
             return super().__call__(*args, **kwargs)
-        # A checkpoint around the whole model is sound: the call opens its own scopes again.
+        # Checkpointing the whole model is safe, because the call enters its scopes again.
         cursor = self._threads.cursor
         with Entered(cursor, cursor.frame._replace(backward_pass=_backward_pass())):
             return super().__call__(*args, **kwargs)
 
     def build(self, *example_inputs: Any, **keyword_inputs: Any) -> Self:
-        """Run once to create everything, then seal. Computed values and random state are kept."""
+        """Create all parameters in a dry run, then seal the model so that no more can be added.
+
+        The dry run leaves computed values and the random state unchanged.
+        """
         tensors = [
             x for x in tree_leaves((example_inputs, keyword_inputs)) if isinstance(x, Tensor)
         ]
-        rehearsal = Rehearsal(next((x.device for x in tensors if x.device.type != "cpu"), None))
-        rehearsal.remember(self)
+        dry_run = DryRun(next((x.device for x in tensors if x.device.type != "cpu"), None))
+        dry_run.remember(self)
         cursor = self._threads.cursor
-        outer, cursor.rehearsal = cursor.rehearsal, rehearsal
+        outer, cursor.dry_run = cursor.dry_run, dry_run
         try:
-            with rehearsal.undone():
+            with dry_run.restoring():
                 if self._function or type(self).forward is not ModelHelper.forward:
                     self(*example_inputs, **keyword_inputs)
         finally:
-            cursor.rehearsal = outer
-            self._store.discard(list(rehearsal.fetcher.misfits))
-            rehearsal.fetcher.report()
-        if rehearsal.device is not None:
-            self._store.template = torch.empty(0, dtype=self._store.dtype, device=rehearsal.device)
+            cursor.dry_run = outer
+            self._store.discard(list(dry_run.reader.mismatches))
+            dry_run.reader.report()
+        if dry_run.device is not None:
+            self._store.template = torch.empty(0, dtype=self._store.dtype, device=dry_run.device)
         if not self._store.growing:
             self.registry.seal()
         return self
 
     @contextlib.contextmanager
     def grow(self) -> Iterator[None]:
-        """Let a sealed model gain parameters within a block, after which it is sealed again."""
+        """Allow a sealed model to create parameters inside a ``with`` block."""
         store = self._store
         was_growing, store.growing, store.records.sealed = store.growing, True, False
         try:
@@ -117,7 +120,7 @@ class ModelHelper(Scope):
             store.growing, store.records.sealed = was_growing, not was_growing
 
     def scope(self, name: str, reset: bool = False) -> Entered:
-        """Prefix the names created in a block; with ``reset``, start again from the top."""
+        """Prefix the names created in a block. With ``reset``, ignore the enclosing scopes."""
         cursor = self._threads.cursor
         frame = cursor.frame.within(name, reset)
         if frame.scope in self._store.recomputed:
@@ -138,10 +141,14 @@ class ModelHelper(Scope):
         return Entered(cursor, cursor.frame.sharing(targets))
 
     def use_optimizer(self, rules: Rule | Mapping[str, Rule]) -> Entered:
-        """Declare the rule of what a block creates: one rule, or one by tag or ``"default"``."""
+        """Declare the rule of the parameters created in a block.
+
+        Give one rule, or a mapping from tags to rules in which ``"default"`` covers the other
+        parameters.
+        """
         cursor = self._threads.cursor
         if torch.compiler.is_compiling():
-            # Nothing is created now, and within a checkpoint a frame may hold only constants.
+            # Compiled code creates no parameters, and a checkpointed frame may hold only constants.
             return Entered(cursor, cursor.frame)
         return Entered(cursor, cursor.frame.using(rules))
 
@@ -155,13 +162,17 @@ class ModelHelper(Scope):
         optimizer: Rule | None = None,
         dtype: torch.dtype | None = None,
         absolute: bool = False,
+        trainable: bool = True,
     ) -> Tensor:
         """Return the parameter with this name in the current scope, creating it the first time.
 
         The tag ``computed`` makes it a buffer. With a half ``dtype`` it has a float32 master and
-        float32 gradients. An ``absolute`` name ignores scopes and sharing.
+        float32 gradients. An ``absolute`` name ignores scopes and sharing. With ``trainable=False``
+        the parameter is created frozen, and a policy may unfreeze it.
         """
-        return self._param("", name, shape, initializer, (), tags, optimizer, dtype, absolute)
+        return self._param(
+            "", name, shape, initializer, (), tags, optimizer, dtype, absolute, trainable
+        )
 
     def _param(
         self,
@@ -174,6 +185,7 @@ class ModelHelper(Scope):
         optimizer: Rule | None,
         dtype: torch.dtype | None,
         absolute: bool = False,
+        trainable: bool = True,
     ) -> Tensor:
         cursor, store, leaf = self._threads.cursor, self._store, dotted(name)
         scope = "" if absolute else join(cursor.frame.scope, dotted(layer))
@@ -188,7 +200,7 @@ class ModelHelper(Scope):
         is_plain = store.records.sealed and not tags and isinstance(shape, tuple)
         if is_plain and isinstance(tensor, Tensor) and tensor.shape == shape:
             return tensor  # nearly every call ends here
-        written, shape, tags = join(scope, leaf), _whole_numbers(name, shape), as_tags(tags)
+        written, shape, tags = join(scope, leaf), _as_integers(name, shape), as_tags(tags)
         if isinstance(tensor, Tensor) and tensor.shape != shape:
             alias = f" (as {written!r})" if written != name else ""
             raise RegistryError(
@@ -202,10 +214,14 @@ class ModelHelper(Scope):
             return tensor
 
         _check_arguments(name, leaf, shape, tags, optimizer, dtype)
+        if not isinstance(trainable, bool):
+            raise ConfigError(f"trainable must be True or False for {name!r}, got {trainable!r}.")
         initializer = as_initializer(name, initializer)
-        request = Request(name, written, shape, initializer, roles, tags, optimizer, dtype)
+        request = Request(
+            name, written, shape, initializer, roles, tags, optimizer, dtype, trainable
+        )
         with LOCK, torch.inference_mode(False), torch.no_grad():
-            store.declare(request, cursor.frame, self._seed, cursor.rehearsal)
+            store.declare(request, cursor.frame, self._seed, cursor.dry_run)
         return find(self, name)  # type: ignore[return-value]
 
     def _check_not_recomputing(self) -> None:
@@ -217,9 +233,9 @@ class ModelHelper(Scope):
             )
 
     def adopt(self, name: str, module: M) -> M:
-        """Mount a module in the current scope and return it; its parameters join the registry.
+        """Add a module to the current scope and return it. Its parameters join the registry.
 
-        If the name is taken, the module that was mounted first is returned.
+        If a module was already added under this name, that one is returned.
         """
         cursor, store = self._threads.cursor, self._store
         written = join(cursor.frame.scope, dotted(name))
@@ -235,7 +251,7 @@ class ModelHelper(Scope):
         is_module = isinstance(mounted, nn.Module) and type(mounted) is not Scope
         if not (is_module and store.records.sealed):
             with LOCK:
-                store.adopt(name, written, module, cursor.frame, cursor.rehearsal)
+                store.adopt(name, written, module, cursor.frame, cursor.dry_run)
             mounted = find(self, name)
         return mounted  # type: ignore[return-value]
 
@@ -251,19 +267,19 @@ class ModelHelper(Scope):
         return torch.utils.checkpoint.checkpoint(in_scope, *args, use_reentrant=False)
 
     def get_params(self, scope: str | None = None) -> list[ParamInfo]:
-        """The parameters, frozen or not, in the current scope or an absolute one."""
+        """Return the parameters, frozen or not, in the current scope or an absolute one."""
         return [info for info in self._records_in(scope) if not info.computed]
 
     def get_computed_params(self, scope: str | None = None) -> list[ParamInfo]:
-        """The computed values in the current scope or an absolute one."""
+        """Return the computed values in the current scope or an absolute one."""
         return [info for info in self._records_in(scope) if info.computed]
 
     def get_all_params(self, scope: str | None = None) -> list[ParamInfo]:
-        """``get_params`` followed by ``get_computed_params``."""
+        """Return ``get_params`` followed by ``get_computed_params``."""
         return self.get_params(scope) + self.get_computed_params(scope)
 
     def get_param_info(self, name_or_tensor: str | Tensor) -> ParamInfo:
-        """The record of a tensor, or of a full name."""
+        """Return the record of a tensor or of a full name."""
         return self.registry[name_or_tensor]
 
     def _records_in(self, scope: str | None) -> list[ParamInfo]:
@@ -298,11 +314,11 @@ class ModelHelper(Scope):
                 info.unfilled = False
 
 
-def _whole_numbers(what: str, value: Any) -> tuple[int, ...]:
+def _as_integers(what: str, value: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, value if isinstance(value, Iterable) else [value]))
     except TypeError:
-        raise ConfigError(f"Expected whole numbers for {what!r}, got {value!r}.") from None
+        raise ConfigError(f"Expected integers for {what!r}, got {value!r}.") from None
 
 
 def _check_arguments(

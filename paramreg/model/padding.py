@@ -1,4 +1,4 @@
-"""A table's ``padding_idx``: the row that stands for no entry."""
+"""Support for an embedding table's ``padding_idx``."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from paramreg.schedules import is_whole
 
 
 def padding_row(name: str, padding_idx: int | None, rows: int) -> int | None:
-    """The row's number. As in torch, a negative ``padding_idx`` counts from the end."""
+    """Return the index of the padding row. As in torch, a negative one counts from the end."""
     if padding_idx is None:
         return None
     if not (is_whole(padding_idx, -rows) and padding_idx < rows):
@@ -34,7 +34,7 @@ class _WithZeroRow(Initializer):
 
 
 def zeroing(row: int, name: str, given: Any) -> Initializer | None:
-    """The given initializer, with zeros in one row. ``External`` values are kept as they are."""
+    """Wrap an initializer so that it zeroes one row. ``External`` values are left unchanged."""
     initializer = as_initializer(name, given)
     is_drawn = initializer is not None and not isinstance(initializer, External)
     return _WithZeroRow(initializer, row) if initializer and is_drawn else initializer
@@ -43,7 +43,7 @@ def zeroing(row: int, name: str, given: Any) -> Initializer | None:
 def without_padding(
     name: str, row: int, indices: Tensor, offsets: Tensor | None, weights: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The indices, offsets and weights of the same bags without the padding row."""
+    """Remove the padding row from bags, and return their indices, offsets and weights."""
     if weights is not None and weights.shape != indices.shape:
         raise RegistryError(f"{name!r}: per_sample_weights must have the shape of the indices.")
     if indices.ndim == 2 and offsets is None:
@@ -51,7 +51,9 @@ def without_padding(
     elif indices.ndim != 1 or offsets is None:
         raise RegistryError(f"{name!r}: give either 1-D indices and offsets, or 2-D indices alone.")
     elif len(offsets) and (offsets[0] or offsets[-1] > len(indices) or (offsets.diff() < 0).any()):
-        raise RegistryError(f"{name!r}: offsets must rise from 0, within the number of indices.")
+        raise RegistryError(
+            f"{name!r}: offsets must start at 0, never decrease, and not exceed len(indices)."
+        )
     is_real = indices != row
     kept_before = torch.cat([is_real.new_zeros(1), is_real.flatten()]).cumsum(0)
     starts = kept_before[offsets].to(indices.dtype)

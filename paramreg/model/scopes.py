@@ -1,4 +1,4 @@
-"""Where in a model a call stands: its scope, the shared scopes, and the rules in force."""
+"""The context of a call within a model: its scope, the shared scopes and the declared rules."""
 
 import threading
 from collections.abc import Iterable, Mapping
@@ -9,16 +9,16 @@ from paramreg.registry.names import as_tags, dotted, is_within, join
 from paramreg.registry.policies import check_rule
 from paramreg.rules import Rule
 
-_DEEPEST = 200  # A cycle of shared scopes may lengthen a name for ever rather than repeat it.
+_MAX_DEPTH = 200  # A cycle of shared scopes can make a name grow without ever repeating.
 
 
 class Frame(NamedTuple):
-    """What the contexts around a call have set."""
+    """What the enclosing ``scope``, ``share`` and ``use_optimizer`` blocks have set."""
 
     scope: str
     aliases: dict[str, str]
     rules: tuple[Mapping[str, Rule], ...]
-    # The backward pass in which this frame may be used to recompute; -1 outside any.
+    # The id of the backward pass that is recomputing this frame, or -1 if none is.
     backward_pass: int
 
     def within(self, name: str, reset: bool) -> "Frame":
@@ -45,7 +45,7 @@ class Frame(NamedTuple):
         return Frame(self.scope, self.aliases, (*self.rules, by_tag), self.backward_pass)
 
     def resolve(self, scope: str) -> str:
-        """Replace the longest leading alias by its target, until there is none."""
+        """Repeatedly replace the longest alias that ``scope`` starts with by its target."""
         trail = [scope]
         lead = scope if self.aliases else ""
         while lead:
@@ -53,7 +53,7 @@ class Frame(NamedTuple):
                 lead = lead.rpartition(".")[0]
                 continue
             scope = lead = join(self.aliases[lead], scope[len(lead) + 1 :])
-            if scope in trail or scope.count(".") > _DEEPEST:
+            if scope in trail or scope.count(".") > _MAX_DEPTH:
                 raise RegistryError(
                     f"Shared scopes form a cycle: {' -> '.join([*trail, scope][:6])}. "
                     "One of them must be left out of share, to own the parameters."
@@ -62,7 +62,7 @@ class Frame(NamedTuple):
         return scope
 
     def rule_for(self, name: str, tags: Iterable[str]) -> Rule | None:
-        """The rule that ``use_optimizer`` gives a parameter with these tags."""
+        """Return the rule that ``use_optimizer`` gives a parameter with these tags."""
         by_tag = {tag: rule for rules in self.rules for tag, rule in rules.items()}
         matching = sorted(tag for tag in tags if tag in by_tag and tag != "default")
         if len({by_tag[tag] for tag in matching}) > 1:
@@ -74,11 +74,11 @@ class Frame(NamedTuple):
 
 
 class Cursor:
-    """One thread's place in one model."""
+    """One thread's current frame in one model."""
 
     def __init__(self) -> None:
         self.frame = Frame("", {}, (), -1)
-        self.rehearsal: Any = None
+        self.dry_run: Any = None
 
 
 class PerThread(threading.local):
@@ -92,7 +92,7 @@ class PerThread(threading.local):
 
 
 class Entered:
-    """Holds a cursor at a frame for the length of a ``with`` block."""
+    """A context manager that sets a cursor's frame, and restores the previous one on exit."""
 
     def __init__(self, cursor: Cursor, frame: Frame) -> None:
         self.cursor, self.frame = cursor, frame

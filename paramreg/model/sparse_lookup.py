@@ -13,7 +13,7 @@ from paramreg.registry.row_gradients import RowGradient
 
 
 class RowIndexError(RegistryError, IndexError):
-    """An index names no row of its table."""
+    """An index is out of range for its table."""
 
 
 def lookup_rows(info: ParamInfo, indices: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ def lookup_bags(
 ) -> Tensor:
     """Like ``F.embedding_bag`` on the record's table, with a sparse gradient.
 
-    Beyond torch, ``mean`` takes weights: the weighted sum is divided by the size of the bag.
+    Unlike in torch, ``mean`` accepts weights. The weighted sum is divided by the size of the bag.
     """
     if per_sample_weights is not None:
         if per_sample_weights.shape != indices.shape:
@@ -46,7 +46,7 @@ def lookup_bags(
 
 
 def checked_indices(info: ParamInfo, indices: Tensor) -> Tensor:
-    """A flat copy, so that the caller may reuse its buffer before the step."""
+    """Check the indices and return a flat copy, so that the caller may reuse its buffer."""
     if indices.dtype not in (torch.int32, torch.int64):
         raise RegistryError(f"{info.name!r}: indices must be int32 or int64, got {indices.dtype}.")
     if indices.numel() and not indices.is_meta:
@@ -72,24 +72,24 @@ def bag_sizes(info: ParamInfo, indices: Tensor, offsets: Tensor | None) -> Tenso
         return sizes
     if not len(offsets) or int(offsets[0]) != 0 or int(sizes.min()) < 0:
         raise RegistryError(
-            f"{info.name!r}: offsets must start at 0 and never fall or pass the number of "
+            f"{info.name!r}: offsets must start at 0 and never decrease or exceed the number of "
             f"indices, {len(indices)}."
         )
     return sizes
 
 
 def _refuse_ddp(info: ParamInfo) -> None:
-    """DDP would wait for a gradient that never reaches ``param.grad``."""
+    """Raise under DDP, which would wait for a gradient that never reaches ``param.grad``."""
     ddp = DistributedDataParallel._get_active_ddp_module()
     if ddp is not None and any(param is info.param for param in ddp._module_parameters):
         raise RegistryError(
-            f"DistributedDataParallel cannot carry the sparse gradient of {info.name!r}. Train "
+            f"DistributedDataParallel cannot reduce the sparse gradient of {info.name!r}. Train "
             "with paramreg's Trainer, which exchanges the touched rows, or pass sparse=False."
         )
 
 
 def _accumulates(node: Any) -> bool:
-    """Whether this backward pass adds to the table's gradient, as autograd.grad does not."""
+    """Whether this backward pass accumulates the table's gradient. ``autograd.grad`` does not."""
     try:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # autograd.grad was asked for this very table

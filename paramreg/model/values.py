@@ -1,4 +1,4 @@
-"""The first value of a declared parameter."""
+"""Draws or reads the initial value of a declared parameter."""
 
 import hashlib
 import os
@@ -13,7 +13,7 @@ from paramreg.registry import init
 from paramreg.registry.caffe2 import filler_advice
 from paramreg.weights.sources import WeightSource, map_key
 
-_MOST_HINTS = 3
+_MAX_HINTS = 3
 
 
 def as_initializer(name: str, given: Any) -> init.Initializer | None:
@@ -50,11 +50,11 @@ def draw(
     return value
 
 
-class Fetcher:
-    """Reads ``External`` values, opening each source once and noting those that do not fit."""
+class ExternalReader:
+    """Reads ``External`` values. It opens each source once, and collects the mismatches."""
 
     def __init__(self) -> None:
-        self.misfits: dict[str, str] = {}
+        self.mismatches: dict[str, str] = {}
         self._sources: dict[Any, tuple[Any, WeightSource]] = {}
 
     def fetch(self, external: init.External, name: str, shape: tuple[int, ...]) -> Tensor | None:
@@ -67,15 +67,15 @@ class Fetcher:
         source = self._sources[handle][1]
         key = external.key or name
         key = map_key(name, key) if isinstance(key, Mapping) else key.replace("/", ".")
-        misfit = source.mismatch(name, key, shape, hint=len(self.misfits) < _MOST_HINTS)
+        misfit = source.mismatch(name, key, shape, hint=len(self.mismatches) < _MAX_HINTS)
         if misfit:
-            self.misfits[name] = misfit
+            self.mismatches[name] = misfit
             return None
         return source.read(key)
 
     def report(self) -> None:
-        if self.misfits:
+        if self.mismatches:
             raise RegistryError(
-                "\n  ".join(["External values do not fit:", *self.misfits.values()])
+                "\n  ".join(["External values do not fit:", *self.mismatches.values()])
                 + "\nIf the source has other names, give External a key."
             )

@@ -1,4 +1,8 @@
-"""How a module keeps its registry: copies of it have one too, and its pickles need no paramreg."""
+"""Stores a registry on its module.
+
+A deep copy of the module gets a copy of the registry. A pickle of the module holds only plain data,
+so it can be loaded without paramreg.
+"""
 
 import copy
 import pickle
@@ -13,7 +17,7 @@ ATTRIBUTE = "_paramreg_registry"
 
 
 class _Attachment:
-    """Holds the registry of a plain module, and is pickled as a dict of what only that knows."""
+    """Holds a plain module's registry. It is pickled as a dict of tags, rules and masters."""
 
     def __init__(self, registry: Any) -> None:
         self.registry = registry
@@ -30,7 +34,7 @@ def attach(module: nn.Module, registry: Any) -> None:
 
 
 def attached(module: nn.Module) -> Any:
-    """The module's registry, or None."""
+    """Return the module's registry, or None."""
     found = vars(module).get(ATTRIBUTE)
     if isinstance(found, _Attachment):
         return found.registry
@@ -48,9 +52,10 @@ def _portable(declared: Declaration) -> dict[str, Any]:
 
 
 def unpickled_declarations(module: nn.Module) -> list[Declaration] | None:
-    """Make the declarations that a module's pickle has described. None if it brought none.
+    """Recreate the declarations of an unpickled module. Return None if its pickle had none.
 
-    They last only as long as they are held, so the caller must enter them in a registry.
+    Declarations are tracked by weak references, so the caller must keep the list until it has built
+    a registry.
     """
     described = vars(module).get(ATTRIBUTE)
     if not isinstance(described, dict):

@@ -1,4 +1,4 @@
-"""Advice for those who reach for a name that Caffe2 had."""
+"""Hints in error messages for users who write a Caffe2 name."""
 
 from collections.abc import Sequence
 
@@ -57,7 +57,7 @@ def keyword_advice(name: str, known: Sequence[str]) -> str:
 
 
 def filler_advice(given: object) -> str:
-    """What to use for a filler's name, or for its ``(name, arguments)``. "" for anything else."""
+    """Name the initializer that replaces a Caffe2 filler, or return "" if this is no filler."""
     name = given[0] if isinstance(given, tuple) and given else given
     return (
         f"Use {_FILLERS[name]}. {SEE_TABLE}" if isinstance(name, str) and name in _FILLERS else ""

@@ -1,4 +1,4 @@
-"""Changing the dtype of parameters in place, without losing their bits."""
+"""Changes the dtype of parameters in place, keeping their full precision in masters."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ def cast_records(
     grad_dtype: torch.dtype,
     master: str | Mapping[ParamInfo, str],
 ) -> None:
-    """Cast the floating-point ones among ``records``. Each may have its own master format."""
+    """Cast the floating-point parameters among ``records``, each with its own master format."""
     if dtype not in _DTYPES:
         raise ConfigError(f"cast: dtype must be one of {_DTYPES}, got {dtype!r}.")
     if grad_dtype not in (dtype, torch.float32):
@@ -40,11 +40,14 @@ def cast_records(
     if dtype in HALF_DTYPES and records:
         for info in by_key.values():
             if info.trainable and not is_sharded(info.param):
-                _keep_wide_gradients(info.param, grad_dtype == torch.float32)
+                _keep_float32_gradients(info.param, grad_dtype == torch.float32)
 
 
-def _keep_wide_gradients(param: torch.Tensor, wanted: bool) -> None:
-    """Have ``model.bfloat16()``, which narrows gradients too, undone at the next backward pass."""
+def _keep_float32_gradients(param: torch.Tensor, wanted: bool) -> None:
+    """Add or remove a hook that keeps the gradient in float32.
+
+    ``model.bfloat16()`` casts gradients too. The hook undoes that in the next backward pass.
+    """
     hooks = param._post_accumulate_grad_hooks or {}
     for key in [key for key, hook in hooks.items() if hook is _widen]:
         del hooks[key]
@@ -58,7 +61,10 @@ def _widen(param: torch.Tensor) -> None:
 
 
 def _statistics(info: ParamInfo, by_key: Mapping[str, ParamInfo]) -> list[ParamInfo]:
-    """The running statistics beside a torch norm's scale: its kernels refuse a mixture."""
+    """Return the running statistics of the norm layer whose weight this is.
+
+    torch's kernels require the statistics to have the dtype of the weight.
+    """
     keys = [
         key.removesuffix("weight") + statistic
         for key, classes in info.keys.items()

@@ -1,4 +1,4 @@
-"""What policies decide about a parameter, and the place where an optimizer keeps that."""
+"""What policies decide about a parameter, and where an optimizer stores that decision."""
 
 import weakref
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ class Decision(NamedTuple):
         rule: None for a computed value, or for a frozen parameter that was given none.
         added_tags: The tags that policies have added to the declared ones.
         reasons: The declaration or the policies that gave it its rule.
-        frozen: Whether it was to be frozen. Afterwards, ``requires_grad`` has the say.
+        frozen: Whether to freeze it. Once that is done, only ``requires_grad`` counts.
     """
 
     rule: Rule | None
@@ -23,7 +23,7 @@ class Decision(NamedTuple):
 
 
 class Owner:
-    """Stands for an optimizer on the model's records, without keeping it alive.
+    """A weak reference from the model's records to an optimizer.
 
     Attributes:
         changes: How often one of its decisions has been replaced.
@@ -42,7 +42,7 @@ class Owner:
 
 
 class Assignment:
-    """An optimizer's decision in force for one parameter."""
+    """Holds one optimizer's current decision for one parameter."""
 
     __slots__ = ("decision", "owner")
 

@@ -1,4 +1,4 @@
-"""What a model says about one tensor, under whichever names and modules it is reached."""
+"""What a model declares about one tensor. All names and modules of the tensor share it."""
 
 import functools
 import weakref
@@ -16,20 +16,20 @@ from paramreg.rules.base import holds_plain_function
 
 @functools.lru_cache(maxsize=1024)
 def with_tags(tags: frozenset[str], *more: str) -> frozenset[str]:
-    """The union, as one object for the thousands of records that have the same tags."""
+    """Return the union. It is cached, so that records with the same tags share one set."""
     return tags.union(more)
 
 
 class Declaration:
-    """The facts about a tensor that all its records, and all its optimizers, must agree on.
+    """The facts about a tensor that all its records and optimizers share.
 
     Attributes:
         value: The tensor and its master.
         rule: The rule that the model asked for.
         tags: The tags that policies start from.
-        frozen_by_policy: What a policy made of ``not requires_grad``, if it changed that.
-        awaits_value: Whether it is an ``External`` that may still be unfilled.
-        assignments: Those of its optimizers, the newest last.
+        frozen_by_policy: True if a policy froze it, False if one unfroze it, and otherwise None.
+        awaits_value: Whether it is an ``External`` whose value may not have been loaded yet.
+        assignments: The decision of each of its optimizers, the newest last.
     """
 
     def __init__(self, param: Tensor, computed: bool) -> None:
@@ -44,25 +44,25 @@ class Declaration:
 
     @staticmethod
     def of(param: Tensor, computed: bool) -> "Declaration | None":
-        """The declaration that this very tensor already has, in any registry."""
+        """Return the declaration that this tensor object already has in any registry, or None."""
         known = _BY_TENSOR.get(id(param))
         is_own = known is not None and known.value.param is param and known.computed == computed
         return known if is_own else None
 
     def bind(self, param: Tensor) -> None:
-        """Follow the model to the tensor that has replaced this one."""
+        """Point this declaration at the tensor that has replaced the old one in the model."""
         self.value.bind(param)
         _BY_TENSOR[id(param)] = self
 
     def attach(self, assignment: Assignment) -> None:
-        """Make this the newest assignment, and forget those of optimizers that are gone."""
+        """Make this the newest assignment, and drop those of optimizers that no longer exist."""
         others = (a for a in self.assignments if a.owner.is_alive and a is not assignment)
         self.assignments = [*others, assignment]
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of a model leaves behind its optimizers, and the functions given to them.
+        """Leave out the optimizers, and rules whose schedules are plain functions.
 
-        Those may be lambdas, which cannot be pickled, or methods of a whole trainer.
+        Such a function may be a lambda, which cannot be pickled, or a method of a whole trainer.
         """
         newest = [assignment.decision for assignment in self.assignments[-1:]]
         kept = [d for d in newest if not (d.rule and holds_plain_function(d.rule))]
@@ -78,13 +78,13 @@ class Declaration:
 
     @property
     def special_grad_dtype(self) -> Any:
-        """A half parameter's ``grad_dtype``, if that is not its own dtype. Copies forget it."""
+        """A half parameter's ``grad_dtype`` if it differs from its dtype. ``deepcopy`` loses it."""
         param = self.value.param
         is_half = not self.computed and param.dtype in HALF_DTYPES
         return param.grad_dtype if is_half and param.grad_dtype != param.dtype else None
 
 
-# Unrelated modules can hold one tensor, so only its identity leads to its declaration. It cannot be
-# an attribute of the tensor, which libraries pass on as arguments, and swap_tensors refuses a
-# tensor that has a weak reference.
+# Unrelated modules can hold the same tensor, so declarations are looked up by the tensor's id. An
+# attribute on the tensor would not work, because some libraries pass a parameter's attributes to
+# its constructor. Nor would a weak key, because swap_tensors refuses a weakly referenced tensor.
 _BY_TENSOR: weakref.WeakValueDictionary[int, Declaration] = weakref.WeakValueDictionary()

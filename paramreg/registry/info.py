@@ -15,16 +15,16 @@ from paramreg.rules import Rule
 
 
 class ParamInfo:
-    """What is known about one parameter, however many names it has.
+    """The record of one parameter. A tied parameter has several names and one record.
 
-    A record of a model's registry shows the decisions of the newest optimizer that was made for
-    the parameter. A record of ``optimizer.registry`` shows that optimizer's.
+    In a model's registry, a record shows the rule and tags from the parameter's newest optimizer.
+    In ``optimizer.registry``, it shows those from that optimizer.
 
     Attributes:
         name: Its key in ``state_dict``; the first one, if it is tied.
         keys: Each ``state_dict`` key, with the class names of the modules around it.
         scope_aliases: Its names in shared scopes, as an ordered set.
-        declaration: What it has in common with other modules' records of the same tensor.
+        declaration: The part that is shared with other modules' records of the same tensor.
     """
 
     def __init__(self, name: str, param: Tensor, *, computed: bool = False) -> None:
@@ -35,7 +35,7 @@ class ParamInfo:
 
     @property
     def assignment(self) -> Assignment | None:
-        """Where the decision that this record shows is kept; None before any optimizer."""
+        """The holder of the decision that this record shows. None before there is an optimizer."""
         return next(reversed(self.declaration.assignments), None)
 
     @property
@@ -46,7 +46,7 @@ class ParamInfo:
 
     @property
     def optimizer(self) -> Rule | None:
-        """The rule in force. One that is set before an optimizer is made counts as declared."""
+        """The current rule. Setting it before there is an optimizer declares the rule."""
         return self.decision.rule
 
     @optimizer.setter
@@ -58,7 +58,7 @@ class ParamInfo:
 
     @property
     def declared_optimizer(self) -> Rule | None:
-        """The rule that the model asked for, whatever policies have done since."""
+        """The rule that the model declared, before any policy changed it."""
         return self.declaration.rule
 
     @declared_optimizer.setter
@@ -100,7 +100,7 @@ class ParamInfo:
         self.declaration.tags -= {tag}
 
     def declare_roles(self, roles: tuple[str, ...]) -> None:
-        """Add the tags that a layer implies. A table tied to a projection is still a table."""
+        """Add the tags that a layer implies. If tied layers disagree, "embedding" wins."""
         if "embedding" in roles:
             self.retract_tag("weight")
         self.declare_tags(
@@ -119,7 +119,7 @@ class ParamInfo:
 
     @property
     def master(self) -> Tensor | None:
-        """The float32 values behind a half parameter, or None. Under a narrow format, a copy."""
+        """The float32 master of a half parameter, or None. Other master formats give a copy."""
         return self.value.read() if self.value.has_master else None
 
     @master.setter
@@ -127,16 +127,16 @@ class ParamInfo:
         self.value.adopt(value)
 
     def full_value(self) -> Tensor:
-        """The value with all its bits: the master's if there is one. Write with ``set_value``."""
+        """Return the master's value if there is one, else the parameter's. Do not write to it."""
         return self.value.read()
 
     def set_value(self, value: Tensor) -> None:
-        """Write the parameter and its master, from a full tensor or one sharded as they are."""
+        """Set the parameter and its master, from a full tensor or an identically sharded one."""
         self.value.write(value)
         self.unfilled = False
 
     def sync_master(self) -> None:
-        """Take outside writes to the parameter into its master."""
+        """Update the master where other code has written to the parameter."""
         self.value.reconcile()
 
     @property
@@ -146,7 +146,7 @@ class ParamInfo:
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        """Its other names: the further keys of a tied tensor, then those in shared scopes."""
+        """Its other names: the other keys of a tied tensor, then its names in shared scopes."""
         return self.names[1:]
 
     @property
@@ -173,24 +173,24 @@ class ParamInfo:
 
     @property
     def row_gradients(self) -> WaitingRows:
-        """The sparse gradients that wait for a step."""
+        """The sparse gradients accumulated since the last step."""
         return self.declaration.row_gradients
 
     @property
     def has_optimizer(self) -> bool:
-        """Whether some ``RegistryOptimizer`` that still exists holds it."""
+        """Whether a ``RegistryOptimizer`` that still exists has this parameter."""
         return any(assignment.owner.is_alive for assignment in self.declaration.assignments)
 
     @property
     def sync(self) -> str:
-        """How ranks come to agree on a computed value: ``"average"`` or ``"broadcast"``."""
+        """How a computed value is synchronised across ranks: ``"average"`` or ``"broadcast"``."""
         return "average" if "averaged" in self.tags else "broadcast"
 
     @property
     def unfilled(self) -> bool:
-        """Whether this is an ``External`` that still waits for its value."""
+        """Whether this is an ``External`` whose value has not been loaded yet."""
         if self.declaration.awaits_value and not self.param.is_meta:
-            # It starts as zeros, so anything else was put there, by whatever means.
+            # It starts as zeros, so a nonzero element means that something has loaded it.
             self.declaration.awaits_value = not full_tensor(self.param.detach().ne(0).sum())
         return self.declaration.awaits_value
 
@@ -200,12 +200,12 @@ class ParamInfo:
 
     @property
     def declared_frozen(self) -> bool:
-        """Whether it would be frozen had no policy touched it."""
+        """Whether it would be frozen without any policy."""
         frozen = not self.param.requires_grad
         return not frozen if frozen == self.declaration.frozen_by_policy else frozen
 
     def set_frozen(self, frozen: bool) -> None:
-        """Freeze or release the parameter, in a way that a new optimizer undoes."""
+        """Freeze or unfreeze the parameter as a policy does, so a new optimizer undoes it."""
         self.declaration.frozen_by_policy = None if frozen == self.declared_frozen else frozen
         self.param.requires_grad_(not frozen)
         if frozen:
@@ -225,7 +225,7 @@ class ParamInfo:
 
 
 class AssignedInfo(ParamInfo):
-    """A model's ``record`` with one optimizer's decision. The two compare equal."""
+    """A view of a model's ``record`` that shows one optimizer's decision. The two compare equal."""
 
     def __init__(self, record: ParamInfo, assignment: Assignment) -> None:
         self.record: ParamInfo = record.record if isinstance(record, AssignedInfo) else record

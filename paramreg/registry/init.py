@@ -1,4 +1,4 @@
-"""Initial values. Each is drawn from a generator seeded by the model's seed and the name alone."""
+"""Initializers. Each draws from a generator that depends only on the seed and parameter name."""
 
 import math
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ def __getattr__(name: str) -> NoReturn:
 
 
 class Initializer:
-    """Subclass this and write ``fill`` for an initializer of your own."""
+    """The base class of initializers. To write your own, subclass it and define ``fill``."""
 
     def fill(self, tensor: Tensor, generator: Generator) -> None:
         """Set every element of a CPU tensor, taking any randomness from ``generator``."""
@@ -62,7 +62,7 @@ class Constant(Initializer):
 
 @attrs.define
 class Normal(Initializer):
-    """Gaussian, with deviation ``std``."""
+    """A normal distribution with standard deviation ``std``."""
 
     std: float = 1.0
     mean: float = attrs.field(default=0.0, kw_only=True)
@@ -128,7 +128,7 @@ class Orthogonal(_Scaled):
 
 @attrs.define(eq=False)
 class External(Initializer):
-    """A copy of a value from elsewhere. The parameter is tagged ``external``.
+    """Copies the value from a tensor or a file. The parameter is tagged ``external``.
 
     Args:
         source: A tensor, a mapping, or a safetensors, ``.npy``, ``.npz`` or weights-only ``.pt``
@@ -143,6 +143,6 @@ class External(Initializer):
 
 
 def default_initializer(shape: tuple[int, ...], dtype: torch.dtype) -> Initializer:
-    """``nn.Linear``'s default for matrices, and zeros for the rest."""
+    """Return ``nn.Linear``'s default initializer for matrices, and zeros for other tensors."""
     is_matrix = len(shape) > 1 and (dtype.is_floating_point or dtype.is_complex)
     return KaimingUniform(gain=math.sqrt(1 / 3)) if is_matrix else Constant(0)

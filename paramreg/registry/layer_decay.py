@@ -1,4 +1,4 @@
-"""A policy that trains earlier layers more slowly."""
+"""A policy that gives earlier layers a lower learning rate."""
 
 import re
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class LayerDecay:
             raise ConfigError("LayerDecay: layers must name a scope, such as 'blocks.{i}'.")
 
     def factors(self, records: list[ParamInfo]) -> dict[ParamInfo, float]:
-        """The factor of each record that lies in a layer."""
+        """Return the learning rate factor of each record that belongs to a layer."""
         places: dict[ParamInfo, tuple[int, ...]] = {}
         for index, layer in enumerate(self.layers):
             pattern = _compile(layer)
@@ -66,5 +66,5 @@ class LayerDecay:
         return {info: self.decay ** depths[place] for info, place in places.items()}
 
     def map_reals(self, change: Callable[[Any], Any]) -> "LayerDecay":
-        """It holds no schedules, so it stays as it is."""
+        """Return this policy unchanged, since it has no schedules."""
         return self

@@ -1,4 +1,4 @@
-"""Walking a module tree for the places that hold tensors."""
+"""Walks a module tree to find its parameters and buffers."""
 
 import functools
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_m
 
 
 class Scope(nn.Module):
-    """Holds declared parameters. Their tags are the declared ones: none is inferred."""
+    """A module that holds declared parameters. No tags are inferred for them."""
 
 
 class TensorPlace(NamedTuple):
-    """One place in a module tree that holds a tensor."""
+    """A parameter or buffer under one of its ``state_dict`` keys."""
 
     key: str
     tensor: Tensor
@@ -28,7 +28,7 @@ class TensorPlace(NamedTuple):
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """See through DDP, ``torch.compile`` and checkpoint wrappers."""
+    """Return the module inside any DDP, ``torch.compile`` and checkpoint wrappers."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(module.module)
     for child in _WRAPPED_CHILDREN:
@@ -38,7 +38,7 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 def class_names(module: nn.Module, around: frozenset[str] = frozenset()) -> frozenset[str]:
-    """The names of a module's class and its bases, added to those of the modules around it."""
+    """Return the names of the module's class and its bases, together with ``around``."""
     return _class_names(type(module).__mro__, around)
 
 
@@ -53,9 +53,10 @@ def tensor_places(
     around: frozenset[str] = frozenset(),
     inherited: tuple[str, ...] = (),
 ) -> Iterator[TensorPlace]:
-    """Every parameter and persistent buffer, under each of its keys, in ``state_dict`` order.
+    """Yield every parameter and persistent buffer under each key, in ``state_dict`` order.
 
-    All the parameters get the ``inherited`` roles, which are those of a part that holds the module.
+    ``inherited`` holds the tags, such as "head", that an enclosing module gives to all its
+    parameters.
     """
     module = unwrap(module)
     classes, infers = class_names(module, around), not isinstance(module, Scope)

@@ -1,4 +1,4 @@
-"""How names and tags are spelt."""
+"""Parsing and normalising parameter names and tags."""
 
 import re
 from collections.abc import Container, Iterable
@@ -9,7 +9,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_
 
 
 def dotted(name: str) -> str:
-    """Spell a name with dots, and with no separator at either end."""
+    """Replace slashes by dots, and strip dots from both ends."""
     if not isinstance(name, str):
         raise RegistryError(f"A name must be a string such as 'encoder.fc1', got {name!r}.")
     return name.replace("/", ".").strip(".")
@@ -21,12 +21,12 @@ def join(scope: str, name: str) -> str:
 
 
 def is_within(name: str, scope: str) -> bool:
-    """Whether ``scope`` is made of the leading components of ``name``."""
+    """Whether ``name`` is ``scope`` itself or lies inside it."""
     return not scope or name == scope or name.startswith(scope + ".")
 
 
 def as_strings(value: str | Iterable[str] | None) -> tuple[str, ...]:
-    """Read one string, several or none."""
+    """Convert None, a string or several strings to a tuple."""
     if value is None:
         return ()
     items = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
@@ -36,7 +36,7 @@ def as_strings(value: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 def as_tags(value: str | Iterable[str] | None) -> tuple[str, ...]:
-    """Read one tag, several or none."""
+    """Convert None, a tag or several tags to a tuple."""
     tags = as_strings(value)
     for tag in tags:
         if tag != tag.lower():
@@ -45,9 +45,10 @@ def as_tags(value: str | Iterable[str] | None) -> tuple[str, ...]:
 
 
 def without_wrappers(name: str, known: Container[str]) -> str:
-    """The ``known`` name that a compiled, checkpointed or DDP-wrapped model's name stands for.
+    """Remove the prefixes of DDP, ``torch.compile`` and checkpoint wrappers from a name.
 
-    A name that is known as it is, or in no form, is returned unchanged.
+    The name is returned unchanged if it is already ``known``, or if removing them does not make it
+    so.
     """
     bare = _WRAPPERS.sub("", name)
     while bare not in known and bare.startswith("module."):

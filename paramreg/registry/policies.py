@@ -19,7 +19,7 @@ from paramreg.rules.modifier import Modifier
 
 
 def check_rule(rule: object, what: str) -> None:
-    """Refuse anything but an instance of a rule."""
+    """Raise ``ConfigError`` unless this is an instance of a rule."""
     if not isinstance(rule, Rule):
         raise ConfigError(
             f"{what} must be a rule such as AdamW(lr=1e-3), got {rule!r}. "
@@ -38,9 +38,9 @@ class Policy(Selector):
     """A selector, and what to do with the parameters that it matches.
 
     Args:
-        optimizer: Their rule from here on, which discards earlier ``set``s.
-        set: Hyperparameters to change in the rule that each has.
-        frozen: Stop or start training them.
+        optimizer: Their new rule. It discards what earlier policies have ``set``.
+        set: Hyperparameters to change in each parameter's current rule.
+        frozen: Freeze or unfreeze them.
         add_tags: Tags for later policies to select by.
         optional: Allow the selector to match nothing.
     """
@@ -69,7 +69,7 @@ class Policy(Selector):
         return given | dict(self.set or {})
 
     def map_reals(self, change: Callable[[Any], Any]) -> "Policy":
-        """A copy with ``change`` applied to the schedules in its rule and in its ``set``."""
+        """Return a copy with ``change`` applied to the schedules in its rule and its ``set``."""
 
         def visit(value: Any) -> Any:
             if isinstance(value, tuple | list):
@@ -87,14 +87,14 @@ class Policy(Selector):
 
 @attrs.define
 class _Draft:
-    """A decision that policies are still working on."""
+    """A mutable decision, used while the policies are being applied."""
 
     rule: Rule | None
     frozen: bool
     tags: frozenset[str]
     reasons: tuple[str, ...] = ()
-    # For a tied parameter: who last decided each thing, what it chose, and by which names.
-    claims: dict[str, tuple[str, Any, tuple[str, ...]]] = attrs.Factory(dict)
+    # For each setting of a tied parameter: the last policy to set it, its value, the names matched.
+    set_by: dict[str, tuple[str, Any, tuple[str, ...]]] = attrs.Factory(dict)
 
 
 def decide(
@@ -110,9 +110,9 @@ def decide(
 
     Args:
         records: The parameters and computed values.
-        default: The rule that yields to the model's declarations, as those do to the policies.
-        policies: Applied in order, later over earlier.
-        fresh: Start from the declarations, and not from the decisions that the records show.
+        default: The rule for parameters to which neither the model nor a policy gives one.
+        policies: Applied in order, so a later one overrides an earlier one.
+        fresh: Start from the model's declarations instead of the records' current decisions.
         labels: What each policy is called in reasons and errors, or a pattern for its index.
         fit_declared: Applied to each rule that the model has declared.
     """
@@ -168,10 +168,10 @@ def _apply_policy(policy: Policy, label: str, drafts: dict[ParamInfo, _Draft]) -
     if not matched and not policy.optional:
         raise ConfigError(
             f"it matches no parameter. {policy.hint(candidates)} "
-            "If that is as it should be, mark the policy optional."
+            "If that is intended, mark the policy optional."
         )
     effects = policy._effects()
-    # Keyed by id, which is cheaper than a rule's hash; the old rule is kept so that ids are safe.
+    # Keyed by id, which is cheaper than hashing. Keeping the old rule stops its id being reused.
     changed: dict[int, tuple[Rule, Rule]] = {}
     for info, names in matched.items():
         draft = drafts[info]
@@ -179,7 +179,7 @@ def _apply_policy(policy: Policy, label: str, drafts: dict[ParamInfo, _Draft]) -
         if info.computed or not effects:
             continue
         if info.aliases:
-            _claim(draft, label, effects, names)
+            _check_tied_conflict(draft, label, effects, names)
         if policy.frozen is not None and _can_train(info):
             draft.frozen = policy.frozen
         if policy.optimizer is not None:
@@ -202,17 +202,19 @@ def _replace(rule: Rule, settings: Mapping[str, Any], info: ParamInfo) -> Rule:
         raise ConfigError(f"it cannot be applied to {info.name!r}. {error}") from None
 
 
-def _claim(draft: _Draft, label: str, effects: dict[str, Any], names: tuple[str, ...]) -> None:
-    """Later wins over earlier, unless the two policies do not know they mean the same tensor."""
+def _check_tied_conflict(
+    draft: _Draft, label: str, effects: dict[str, Any], names: tuple[str, ...]
+) -> None:
+    """The later policy wins, except when two reach one tied tensor by different names."""
     for what, value in effects.items():
-        rival, its_value, its_names = draft.claims.get(what, (label, value, ()))
+        earlier, its_value, its_names = draft.set_by.get(what, (label, value, ()))
         if its_value != value and set(names).isdisjoint(its_names):
             raise ConfigError(
-                f"it gives {names[0]!r} {what}={value!r}, but {rival} gives {its_names[0]!r} "
+                f"it gives {names[0]!r} {what}={value!r}, but {earlier} gives {its_names[0]!r} "
                 f"{what}={its_value!r}, and the two are one tied parameter. Make them agree, or "
                 "exclude it from one of them."
             )
-        draft.claims[what] = label, value, (names + its_names if its_value == value else names)
+        draft.set_by[what] = label, value, (names + its_names if its_value == value else names)
 
 
 def _apply_layer_decay(policy: LayerDecay, label: str, drafts: dict[ParamInfo, _Draft]) -> None:
@@ -237,7 +239,7 @@ def _require_rules(without: Iterable[ParamInfo]) -> None:
 
 
 def _decisions(drafts: dict[ParamInfo, _Draft]) -> dict[ParamInfo, Decision]:
-    """Equal rules become one object, so that an optimizer can tell them apart by identity."""
+    """Return the decisions. Equal rules become one object, so they can be compared by identity."""
     by_id = {id(draft.rule): draft.rule for draft in drafts.values()}
     distinct: dict[Rule | None, Rule | None] = {}
     canonical = {key: distinct.setdefault(rule, rule) for key, rule in by_id.items()}

@@ -1,4 +1,4 @@
-"""The records of one module, kept in step with what the module holds."""
+"""The records of one module, updated when its parameters are added, removed or replaced."""
 
 import itertools
 import operator
@@ -14,9 +14,9 @@ from paramreg.registry.modules import TensorPlace, tensor_places
 
 
 class _Snapshot:
-    """Tells whether any module of a tree has gained, lost or replaced a tensor or a child.
+    """Detects whether any module of a tree has gained, lost or replaced a tensor or a child.
 
-    This runs on every step, so the loops are left to C.
+    The check runs on every step, so it uses builtins instead of Python loops.
     """
 
     def __init__(self, root: nn.Module) -> None:
@@ -25,7 +25,7 @@ class _Snapshot:
         self.views = [holder.values() for holder in holders if holder]
         self.values = list(itertools.chain.from_iterable(self.views))
 
-    def holds(self) -> bool:
+    def is_current(self) -> bool:
         now = list(itertools.chain.from_iterable(self.views))
         same = len(now) == len(self.values) and all(map(operator.is_, now, self.values))
         return same and not any(self.empty)
@@ -43,7 +43,7 @@ class Records:
         self._snapshot: _Snapshot | None = None
 
     def enter(self, place: TensorPlace, former: ParamInfo | None = None) -> ParamInfo:
-        """Record one key: of a tensor already here, of a ``former`` record, or of a new one."""
+        """Record one key, and return its record. A new tensor takes ``former`` if it is given."""
         info = self.by_tensor.get(id(place.tensor))
         if info is None or info.param is not place.tensor:
             info = former or ParamInfo(place.key, place.tensor, computed=place.computed)
@@ -61,17 +61,17 @@ class Records:
         return info
 
     def nested(self) -> list["Records"]:
-        """The records that modules inside this one keep for themselves."""
+        """Return the records of the submodules that have a registry of their own."""
         registries = map(attached, self.module.modules())
         found = [registry._records for registry in registries if registry is not None]
         return [records for records in found if records is not self]
 
     def sync(self, *, may_untie: bool = False) -> None:
-        """Catch up with the module. A broken tie is an error, or else a warning."""
-        if self._snapshot is not None and self._snapshot.holds():
+        """Update the records from the module. A broken tie raises, or warns with ``may_untie``."""
+        if self._snapshot is not None and self._snapshot.is_current():
             return
         for module in self.module.modules():
-            # After a forward with no backward, FSDP2 leaves gathered copies in the slots.
+            # After a forward with no backward, FSDP2 leaves the unsharded parameters in place.
             if hasattr(type(module), "reshard"):
                 module.reshard()  # type: ignore[operator]
         for records in self.nested():
@@ -79,12 +79,12 @@ class Records:
         self._rescan(may_untie)
 
     def _rescan(self, may_untie: bool) -> None:
-        if self._snapshot is not None and self._snapshot.holds():
+        if self._snapshot is not None and self._snapshot.is_current():
             return
         found = list(tensor_places(self.module))
         self._check_ties(found, may_untie)
         former = self._match(found)
-        before, version, order = self._outline(), self.version, list(self.by_tensor.values())
+        before, version, order = self._signature(), self.version, list(self.by_tensor.values())
 
         self.by_key, self.by_tensor = {}, {}
         for place in found:
@@ -95,19 +95,19 @@ class Records:
                 info.name = next(iter(info.keys))
         in_order = dict.fromkeys(info for info in order if info in kept) | kept
         self.by_tensor = {id(info.param): info for info in in_order}
-        self.version = version + (self._outline() != before)
+        self.version = version + (self._signature() != before)
         # A lazy parameter gets its shape, and so its role, without being replaced.
         if not any(nn.parameter.is_lazy(place.tensor) for place in found):
             self._snapshot = _Snapshot(self.module)
 
-    def _outline(self) -> tuple[list[Any], ...]:
-        """All that an optimizer depends on; a buffer that is reassigned is no change."""
+    def _signature(self) -> tuple[list[Any], ...]:
+        """Return what an optimizer depends on. Reassigning a buffer does not change it."""
         tensor_ids = [key for key, info in self.by_tensor.items() if not info.computed]
         keys = [key for info in self.by_tensor.values() for key in sorted(info.keys)]
         return list(self.by_tensor.values()), tensor_ids, keys
 
     def _match(self, found: list[TensorPlace]) -> dict[int, ParamInfo]:
-        """Give each tensor its own record if it has one, else that of the tensor it replaced."""
+        """Match each tensor to its own record, or else to that of the tensor it replaced."""
         present = {id(place.tensor) for place in found}
         matched = {id(i.param): i for i in self.by_tensor.values() if id(i.param) in present}
         taken = set(matched.values())

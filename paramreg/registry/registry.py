@@ -36,9 +36,10 @@ class Registry:
 
     @staticmethod
     def from_module(module: nn.Module) -> "Registry":
-        """The registry of any module; asking again gives the same one, brought up to date.
+        """Return the registry of any module. Later calls update and return the same registry.
 
-        Tags come from the types of the modules, ties from identity, and buffers are computed.
+        Tags are inferred from the types of the modules. Keys that hold the same tensor are tied,
+        and buffers are computed values.
         """
         if not isinstance(module, nn.Module):
             raise RegistryError(
@@ -69,7 +70,7 @@ class Registry:
         return isinstance(name, str | Tensor) and self._find(name) is not None
 
     def __getitem__(self, name: str | Tensor) -> ParamInfo:
-        """The record with this name or alias, or of this very tensor."""
+        """Return the record with this name or alias, or that of this tensor object."""
         info = self._find(name)
         if info is not None:
             return info
@@ -98,7 +99,7 @@ class Registry:
         return info or next((i for i in self._members() if dotted(name) in i.scope_aliases), None)
 
     def select(self, selector: Selector | None = None, /, **fields: Any) -> "Registry":
-        """A registry of the same records, narrowed to those that match; it may be empty."""
+        """Return a view of the records that match. It may be empty."""
         if selector is not None and fields:
             raise ConfigError("select takes a Selector or its fields, not both.")
         return _Selection(self, selector or Selector.from_fields(fields))
@@ -111,11 +112,12 @@ class Registry:
         master: str | Mapping[ParamInfo, str] = "float32",
         **selector: Any,
     ) -> None:
-        """Turn floating-point parameters to half in place, keeping each original as its master.
+        """Cast floating-point parameters to half precision in place, keeping master weights.
 
-        Casting to float32 puts the masters back. Computed values keep their dtype, except the
-        statistics of torch's batch norms, which must have that of their layer. Give the rules'
-        ``master`` here too, and float32 masters never exist side by side.
+        Casting to float32 restores the values from the masters. Computed values keep their dtype,
+        except the statistics of torch's batch norms, which must have the dtype of their layer. If
+        the rules use a smaller ``master`` format, pass it here too: that avoids holding all the
+        float32 masters at once.
         """
         self._records.sync()
         wanted = Selector.from_fields(selector)
@@ -128,11 +130,11 @@ class Registry:
 
     @property
     def version(self) -> int:
-        """A number that rises whenever parameters are found added, removed, replaced or cast."""
+        """A counter that increases when parameters are found added, removed, replaced or cast."""
         return self._records.version
 
     def refresh(self) -> bool:
-        """Follow parameters that were replaced, added or removed; refuse a broken tie.
+        """Update the records for replaced, added or removed parameters. A broken tie raises.
 
         Returns whether anything has changed since the last call.
         """
@@ -141,7 +143,7 @@ class Registry:
         return changed
 
     def seal(self) -> None:
-        """From now on, declaring a new parameter is an error: nothing would train it."""
+        """Make it an error to declare more parameters, since no optimizer would train them."""
         self._records.sync()
         require_shapes(self)
         for records in (self._records, *self._records.nested()):
@@ -150,9 +152,9 @@ class Registry:
 
 
 class _Selection(Registry):
-    """The records of a parent that match a selector.
+    """The records of a parent registry that match a selector.
 
-    Each record is judged once, so that tags added later move nothing in or out.
+    Each record is tested only once, so tags that are added later do not change the selection.
     """
 
     def __init__(self, parent: Registry, selector: Selector) -> None:
@@ -178,7 +180,7 @@ class _Selection(Registry):
 
 
 class AssignedRegistry(Registry):
-    """The records of a parent as one optimizer sees them: ``assigned`` has those with decisions."""
+    """A registry as one optimizer sees it. ``assigned`` holds that optimizer's records."""
 
     def __init__(self, parent: Registry, assigned: dict[ParamInfo, AssignedInfo]) -> None:
         super().__init__(parent._records)
@@ -194,14 +196,14 @@ class AssignedRegistry(Registry):
 
 
 def require_shapes(registry: Registry) -> None:
-    """Refuse the parameters of lazy modules that have not run yet."""
+    """Raise if a lazy module has not run yet, so that its parameters have no shapes."""
     lazy = [info.name for info in registry if nn.parameter.is_lazy(info.param)]
     if lazy:
         raise RegistryError(f"{list_names(lazy)} have no shape yet. Run the model once first.")
 
 
 def registry_of(model: nn.Module | Registry) -> Registry:
-    """The up-to-date registry of a module, or of a registry."""
+    """Return the up-to-date registry of a module, or update a registry and return it."""
     if not isinstance(model, Registry):
         return Registry.from_module(model)
     model._records.sync()

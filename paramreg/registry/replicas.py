@@ -1,8 +1,8 @@
-"""Keeping replicas equal under a user's own ``DistributedDataParallel``.
+"""Keeps replicas equal when the user wraps the model in ``DistributedDataParallel``.
 
-DDP broadcasts the half parameters, but each rank would keep the low bits of its own masters, so
-those are broadcast too. And DDP never reduces the gradient of a parameter that was frozen when it
-wrapped the model, so releasing one is refused.
+DDP broadcasts half parameters but not their masters, so the masters are broadcast here. DDP also
+never reduces the gradient of a parameter that was frozen when it wrapped the model, so unfreezing
+one is an error.
 """
 
 import functools
@@ -22,22 +22,22 @@ from paramreg.registry.records import Records
 
 
 def watch_for_ddp(records: Records) -> None:
-    """Arrange to notice DDP in the module's forward, if there are ranks."""
+    """In a distributed job, add a forward hook that detects a DDP wrapper."""
     if not (dist.is_available() and dist.is_initialized()):
         return
     hooks = records.module._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if isinstance(hook, _Watch)]:
         del hooks[key]
-    has_masters = any(map(_ddp_can_carry, records.by_tensor.values()))
+    has_masters = any(map(_has_master_to_broadcast, records.by_tensor.values()))
     records.module.register_forward_pre_hook(_Watch(has_masters))
 
 
-def _ddp_can_carry(info: ParamInfo) -> bool:
+def _has_master_to_broadcast(info: ParamInfo) -> bool:
     return info.value.has_master and info.param.grad_dtype == info.param.dtype
 
 
 class _Watch:
-    """A forward pre-hook, which looks at each DDP wrapper once."""
+    """A forward pre-hook that checks each DDP wrapper the first time it runs the module."""
 
     def __init__(self, has_masters: bool) -> None:
         self._must_broadcast = has_masters
@@ -51,21 +51,21 @@ class _Watch:
         if ddp is None or registry is None:
             return
         if self._seen is None or self._seen() is not ddp:
-            self._meet(ddp, list(registry))
-        if released := [info.name for info in self._unreduced if info.trainable]:
+            self._on_new_wrapper(ddp, list(registry))
+        if unfrozen := [info.name for info in self._unreduced if info.trainable]:
             raise RegistryError(
-                f"{list_names(released)} were frozen when DistributedDataParallel wrapped the "
+                f"{list_names(unfrozen)} were frozen when DistributedDataParallel wrapped the "
                 "model, so their gradients are not reduced and the ranks would drift apart. Wrap "
                 "the model again after unfreezing."
             )
 
-    def _meet(self, ddp: Any, infos: list[ParamInfo]) -> None:
+    def _on_new_wrapper(self, ddp: Any, infos: list[ParamInfo]) -> None:
         replicated = set(map(id, ddp._module_parameters))
         infos = [info for info in infos if id(info.param) in replicated]
         buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else None
         reduced = {id(param) for bucket in buckets or () for param in bucket.parameters()}
         self._unreduced = [info for info in infos if buckets and id(info.param) not in reduced]
-        for info in filter(_ddp_can_carry, infos if self._must_broadcast else ()):
+        for info in filter(_has_master_to_broadcast, infos if self._must_broadcast else ()):
             for master in info.value.tensors()[1:]:
                 # As bytes, since gloo has no int16.
                 sent = master.contiguous().view(-1).view(torch.uint8)
@@ -77,5 +77,5 @@ class _Watch:
         return _Watch(self._must_broadcast)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A hook that changes nothing, and that needs no paramreg to be unpickled."""
+        """Pickle as a hook that does nothing, so the module can be loaded without paramreg."""
         return functools.partial, (typing.cast,)

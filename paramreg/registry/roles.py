@@ -1,6 +1,6 @@
-"""Inferring a parameter's tags from the module that holds it, and from habits of naming.
+"""Infers a parameter's tags from the module that holds it and from naming conventions.
 
-Other libraries' layers share no base classes, so beyond torch's own only names can tell.
+Layers from other libraries have no common base classes, so they are recognised by name.
 """
 
 import functools
@@ -25,7 +25,7 @@ _BIAS_NAME = re.compile(r"(^|_)bias(es)?($|_)")
 _GAIN_NAME = re.compile(r"^weight(_\w+)?_g$")
 _TABLE_NAME = re.compile(r"(^|_)(emb|embed|embeddings?|tokens?)_?\d*$")
 _POSITION_NAME = re.compile(r"(^|_)(pos|position|positional|rel)(_|$)")
-_NO_MAP_NAME = re.compile(r"^(A_logs?|log_A\w*|A_imag|D)$")
+_STATE_SPACE_NAME = re.compile(r"^(A_logs?|log_A\w*|A_imag|D)$")
 
 _HEAD_NAME = re.compile(
     r"(^|(?<!conv)_)(heads?|classif(ier)?)$"
@@ -37,7 +37,7 @@ _GATE_NAME = re.compile(r"(^|_)(gate|gating)$")
 
 
 def layer_roles(module: nn.Module, leaf: str, param: Tensor) -> tuple[str, ...]:
-    """The tags of the parameter that ``module`` holds under the name ``leaf``."""
+    """Return the tags of the parameter that ``module`` holds under the name ``leaf``."""
     if nn.parameter.is_lazy(param):
         return ()
     is_bias = bool(_BIAS_NAME.search(leaf))
@@ -52,7 +52,7 @@ def layer_roles(module: nn.Module, leaf: str, param: Tensor) -> tuple[str, ...]:
         return _weight_roles(module, param) if param.ndim > 1 else ()
     if _TABLE_NAME.search(leaf) and param.ndim:
         return ("embedding",)
-    if param.ndim < 2 or _NO_MAP_NAME.search(leaf):
+    if param.ndim < 2 or _STATE_SPACE_NAME.search(leaf):
         return ()
     is_table = isinstance(module, TABLES) or _TABLE_CLASS.search(type(module).__name__)
     if is_table or _POSITION_NAME.search(leaf):
@@ -72,7 +72,7 @@ def _weight_roles(module: nn.Module, param: Tensor) -> tuple[str, ...]:
 
 
 def _is_a_norm(module: nn.Module, for_a_matrix: bool) -> bool:
-    """A class such as ``WeightNormLinear`` has a norm's vectors, but its matrix is a weight."""
+    """Whether this is a norm layer. The matrix of a ``WeightNormLinear`` does not count as one."""
     if isinstance(module, _TORCH_NORMS + _PROJECTIONS + TABLES):
         return isinstance(module, _TORCH_NORMS)
     kind: type = type(module)
@@ -85,7 +85,7 @@ def _is_named(kind: type, pattern: re.Pattern[str]) -> bool:
 
 
 def parametrized_roles(module: nn.Module, holder: nn.Module) -> dict[int, tuple[str, ...]]:
-    """By ``id``, the tags of the tensors behind a module's parametrized ones, which keep theirs."""
+    """Return the tags of the original tensors behind a module's parametrizations, by ``id``."""
     roles: dict[int, tuple[str, ...]] = {}
     for leaf, steps in holder.named_children():
         if isinstance(steps, ParametrizationList):
@@ -96,13 +96,13 @@ def parametrized_roles(module: nn.Module, holder: nn.Module) -> dict[int, tuple[
 
 
 def part_roles(parent: nn.Module, path: str, name: str) -> tuple[str, ...]:
-    """The tags of all parameters within the child ``name`` of the module at ``path``."""
+    """Return the tags for all parameters in the child ``name`` of the module at ``path``."""
     if _ROUTER_NAME.search(name):
         return ("router",)
     if _GATE_NAME.search(name) and any("experts" in other for other in parent._modules):
         return ("router",)
     is_head = _HEAD_NAME.search(name) or (name in _HEAD_NAME_IF_LAST and _is_last(parent, name))
-    # Within a numbered block, a head is attention's.
+    # Inside a numbered block, "head" means an attention head.
     return ("head",) if is_head and not any(map(str.isdigit, path.split("."))) else ()
 
 

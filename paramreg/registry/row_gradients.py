@@ -1,4 +1,4 @@
-"""Sparse gradients that wait on a record, unexpanded, until the optimizer's step."""
+"""Sparse gradients, kept in compact form on a table's record until the optimizer's step."""
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,13 +21,13 @@ class RowGradient(NamedTuple):
     weights: Tensor | None = None
 
     def bags(self) -> Tensor | None:
-        """The bag of each index."""
+        """Return the bag of each index, or None if there are no bags."""
         if self.sizes is None:
             return None
         return torch.repeat_interleave(self.sizes, output_size=len(self.indices))
 
     def to_sparse(self, table: Tensor) -> Tensor:
-        """The same gradient as a sparse COO tensor, with a row of values for each index."""
+        """Return the gradient as a sparse COO tensor, with one row of values for each index."""
         bags = self.bags()
         values = self.values if bags is None else self.values[bags]
         values = values.to(table.grad_dtype or table.dtype)
@@ -39,10 +39,10 @@ class RowGradient(NamedTuple):
 
 
 class WaitingRows(list[RowGradient]):
-    """A table's gradients since the last step. A copy is empty, as that of ``p.grad`` is.
+    """A table's gradients since the last step. Like ``p.grad``, they are not copied or pickled.
 
     Attributes:
-        applied_by: The optimizers that have stepped on them, while another has yet to.
+        applied_by: The optimizers that have applied them, while another still has to.
     """
 
     applied_by: frozenset[Any] = frozenset()
@@ -61,7 +61,7 @@ class WaitingRows(list[RowGradient]):
 
 
 def fold_row_gradients(info: "ParamInfo") -> None:
-    """Move the waiting rows into ``info.param.grad``, which stays sparse unless it was dense."""
+    """Add the row gradients to ``info.param.grad``, which stays sparse unless it was dense."""
     if info.row_gradients:
         total = info.param.grad
         for rows in info.row_gradients:

@@ -1,4 +1,4 @@
-"""Choosing parameters by name, tag, rank, module or whether they train."""
+"""Selects parameters by name, tag, number of dimensions, module or whether they are trained."""
 
 import fnmatch
 import functools
@@ -24,11 +24,11 @@ def _as_regex(value: Any) -> str | None:
         raise ConfigError(f"regex {value!r} is not a regular expression: {error}.") from error
 
 
-def _as_ranks(value: Any) -> tuple[int, ...]:
-    ranks = tuple(value) if isinstance(value, Iterable) else (value,)
-    if not all(type(rank) is int and rank >= 0 for rank in ranks):
-        raise ConfigError(f"ndim must be a whole number from 0, or a list of them, got {value!r}.")
-    return ranks
+def _as_ndims(value: Any) -> tuple[int, ...]:
+    ndims = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(type(ndim) is int and ndim >= 0 for ndim in ndims):
+        raise ConfigError(f"ndim must be a non-negative integer or a list of them, got {value!r}.")
+    return ndims
 
 
 def _as_class_names(value: Any) -> tuple[str, ...]:
@@ -36,7 +36,7 @@ def _as_class_names(value: Any) -> tuple[str, ...]:
     return as_strings([kind.__name__ if isinstance(kind, type) else kind for kind in kinds])
 
 
-def _as_switch(value: Any) -> bool:
+def _as_bool(value: Any) -> bool:
     if not isinstance(value, bool):
         raise ConfigError(f"trainable must be true or false, got {value!r}.", key="trainable")
     return value
@@ -59,24 +59,24 @@ def _compile(globs: tuple[str, ...]) -> re.Pattern[str]:
 
 @attrs.frozen(kw_only=True, repr=False)
 class Selector:
-    """Which parameters are meant. The fields given must all hold; with none, all match.
+    """Selects the parameters that satisfy all the given fields. With no fields, it selects all.
 
     Args:
-        name: Globs, of which one must match the whole of a name or alias. ``*`` crosses dots.
+        name: Globs. One of them must match a whole name or alias. ``*`` also matches dots.
         regex: A pattern to be found anywhere in a name or alias.
         tags: The parameter has any of these.
         ndim: It has one of these numbers of dimensions.
         module: It lies within a module of one of these class names, base classes included.
-        trainable: It is trained, or with False it is not: it is frozen, or a computed value.
+        trainable: True selects trained parameters. False selects frozen and computed ones.
         exclude: Globs, or another selector. What they match, by any alias, is left out.
     """
 
     name: tuple[str, ...] | None = _criterion(_as_globs)
     regex: str | None = _criterion(_as_regex)
     tags: tuple[str, ...] | None = _criterion(as_tags)
-    ndim: tuple[int, ...] | None = _criterion(_as_ranks)
+    ndim: tuple[int, ...] | None = _criterion(_as_ndims)
     module: tuple[str, ...] | None = _criterion(_as_class_names)
-    trainable: bool | None = _criterion(_as_switch)
+    trainable: bool | None = _criterion(_as_bool)
     exclude: "tuple[str, ...] | Selector | None" = _criterion(_as_exclusion)
 
     @staticmethod
@@ -91,7 +91,7 @@ class Selector:
     def matches(
         self, info: ParamInfo, tags: frozenset[str] | None = None, trainable: bool | None = None
     ) -> tuple[str, ...]:
-        """The names by which ``info`` is selected. ``tags`` and ``trainable`` replace its own."""
+        """Return the names of ``info`` that match. ``tags`` and ``trainable`` override its own."""
         tags = info.tags if tags is None else tags
         trainable = info.trainable if trainable is None else trainable
         if self.trainable not in (None, trainable):
@@ -118,7 +118,7 @@ class Selector:
         )
 
     def hint(self, records: list[ParamInfo]) -> str:
-        """Say why none of ``records`` matches."""
+        """Explain why none of ``records`` matches."""
         if not records:
             return "The model has no parameters."
         names = [name for info in records for name in info.names]

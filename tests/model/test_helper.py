@@ -71,7 +71,7 @@ def test_a_siamese_model_equals_its_plain_twin():
         (3, (1,), {}, "must be a string"),
         ("a.w", (3, 2), {}, r"has shape \(2, 3\).*\(3, 2\)"),
         ("a.w", (2, 3), {"dtype": torch.float64}, "float32.*float64"),
-        ("b", (1.5,), {}, "whole numbers"),
+        ("b", (1.5,), {}, "Expected integers"),
         ("b", (-1,), {}, "negative"),
         ("b", (1,), {"tags": "Weight"}, "lower-case"),
         ("b", (1,), {"dtype": torch.int64}, "Tag it 'computed'"),
@@ -358,3 +358,20 @@ def test_an_optimizer_that_was_refused_does_not_seal_the_model():
     with pytest.raises(ValueError, match="No rule"):
         pr.RegistryOptimizer(model)
     assert model.create_param("b", (2,)).shape == (2,)
+
+
+def test_a_parameter_that_is_created_frozen_trains_only_once_a_policy_unfreezes_it():
+    def forward(model, x):
+        fixed = model.create_param("fixed", (3,), pr.init.Constant(1.0), trainable=False)
+        return x * fixed * model.create_param("free", (3,), pr.init.Constant(1.0))
+
+    model = pr.ModelHelper(forward).build(X)
+    for policies, moves in [([], False), ([pr.Policy(name="fixed", frozen=False)], True)]:
+        optimizer = pr.RegistryOptimizer(model, pr.SGD(lr=0.1), policies, backend="torch")
+        model(X).sum().backward()
+        optimizer.step()
+        assert bool((model.fixed != 1).all()) == moves and (model.free != 1).all()
+    pr.RegistryOptimizer(model, pr.SGD())
+    assert not model.fixed.requires_grad
+    with model.grow(), pytest.raises(RegistryError, match="created trainable"):
+        model.create_param("free", (3,), trainable=False)

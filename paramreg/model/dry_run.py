@@ -1,4 +1,4 @@
-"""The one run in which ``build`` finds a model's parameters, and which leaves no other trace."""
+"""The dry run in which ``build`` creates a model's parameters, without other side effects."""
 
 import contextlib
 import contextvars
@@ -11,31 +11,31 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from paramreg.model.values import Fetcher
+from paramreg.model.values import ExternalReader
 
-_RUNNING: contextvars.ContextVar[tuple["Rehearsal", ...]] = contextvars.ContextVar(
-    "rehearsals", default=()
+_RUNNING: contextvars.ContextVar[tuple["DryRun", ...]] = contextvars.ContextVar(
+    "dry_runs", default=()
 )
 
 
 def protect(module: nn.Module, *leaves: str) -> None:
-    """Have every running ``build`` restore these buffers, whichever helper they belong to."""
-    for rehearsal in _RUNNING.get():
-        rehearsal.remember(module, *leaves)
+    """Make every ``build`` in progress restore these buffers, even that of another helper."""
+    for dry_run in _RUNNING.get():
+        dry_run.remember(module, *leaves)
 
 
-class Rehearsal:
-    """What one call of ``build`` has seen so far."""
+class DryRun:
+    """The state of one call of ``build``."""
 
     def __init__(self, device: torch.device | None) -> None:
         self.device = device
-        self.fetcher = Fetcher()
+        self.reader = ExternalReader()
         self.requested: set[str] = set()
         self._buffers: dict[tuple[int, str], tuple[nn.Module, Tensor, Tensor]] = {}
         self._lazy_norms: list[Any] = []
 
     def remember(self, module: nn.Module, *leaves: str) -> None:
-        """Remember the named buffers of a module as they are now, or all those within it."""
+        """Save the named buffers of a module, or with no names all buffers of its tree."""
         for owner in [module] if leaves else module.modules():
             if isinstance(owner, _NormBase) and any(map(nn.parameter.is_lazy, owner.buffers())):
                 self._lazy_norms.append(owner)
@@ -46,8 +46,8 @@ class Rehearsal:
                     self._buffers.setdefault((id(owner), leaf), saved)
 
     @contextlib.contextmanager
-    def undone(self) -> Iterator[None]:
-        """Afterwards, put back the protected buffers and every global random state."""
+    def restoring(self) -> Iterator[None]:
+        """On exit, restore the saved buffers and every global random state."""
         python_state, numpy_state = random.getstate(), np.random.get_state()
         in_use = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
         token = _RUNNING.set((*_RUNNING.get(), self))
@@ -63,9 +63,9 @@ class Rehearsal:
                     if not nn.parameter.is_lazy(norm.running_mean):
                         norm.reset_running_stats()
                 for (_, leaf), (owner, buffer, value) in self._buffers.items():
-                    # A cache that the run rebuilt at another size is left as it now is.
+                    # If the run rebuilt a cache at another size, keep the new one.
                     if getattr(owner._buffers.get(leaf), "shape", None) == value.shape:
-                        # An expanded tensor cannot be written to, so it is as it was.
+                        # An expanded tensor cannot be written to, so it has not changed.
                         owner._buffers[leaf] = buffer if _expanded(buffer) else buffer.copy_(value)
 
 
