@@ -12,6 +12,7 @@ from paramreg.schedules import is_number
 Operand: TypeAlias = "Expr | float"
 
 CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not"})
+ROW_REDUCTIONS = ("row_mean", "row_max")
 
 
 class Per(enum.IntEnum):

@@ -27,6 +27,7 @@ __all__ = [
     "minimum",
     "norm",
     "on_matrices",
+    "row_max",
     "row_mean",
     "row_sum",
     "rsqrt",
@@ -150,6 +151,11 @@ def rule_sum(x: Operand) -> Expr:
 def row_mean(x: Operand) -> Expr:
     """The mean of ``x`` over the element's row in ``Rule.matrix_view``."""
     return Expr("row_mean", as_number(x), per=Per.ROW)
+
+
+def row_max(x: Operand) -> Expr:
+    """The largest ``x`` in the element's row in ``Rule.matrix_view``, or NaN if any is."""
+    return Expr("row_max", as_number(x), per=Per.ROW)
 
 
 def row_sum(x: Operand) -> Expr:
