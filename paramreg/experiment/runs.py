@@ -74,7 +74,7 @@ def claim(
     config, changes, earlier = out / CONFIG, [], None
     with folder.lock(out), contextlib.ExitStack() as stack:
         overwriting.finish_or_undo(out)  # the last attempt may have been killed
-        folder.refuse_strangers(out)
+        folder.refuse_foreign_files(out)
         if not folder.holds_run(out):
             _require_ours(config)
         elif overwrite:

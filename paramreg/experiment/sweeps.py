@@ -25,7 +25,7 @@ from paramreg.experiment.plain import differences, show, to_yaml
 from paramreg.experiment.sections import Config, ConfigFile
 from paramreg.experiment.spaces import Range, parse_range
 from paramreg.training import Interrupted, StopTraining, events
-from paramreg.training.loop.directions import direction_of
+from paramreg.training.loop.progress import direction_of
 from paramreg.training.outputs import folder
 from paramreg.training.settings import HARMLESS_CHANGES
 

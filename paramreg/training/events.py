@@ -1,4 +1,4 @@
-"""What the trainer tells its callback. It never prints, and only rank 0 reports."""
+"""The events that the trainer passes to its handlers, on rank 0. The trainer never prints."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,7 +9,7 @@ import attrs
 
 @attrs.frozen(kw_only=True)
 class StageStarted:
-    """A stage begins, or goes on after a resume. ``step`` steps of the run are done."""
+    """A stage starts or resumes. ``step`` steps of the run are already done."""
 
     stage: int  # from 1
     stages: int
@@ -25,7 +25,7 @@ class StageStarted:
 
 @attrs.frozen(kw_only=True)
 class StepDone:
-    """Step ``step``, from 1, is over. ``skipped`` says that it overflowed and changed nothing."""
+    """Step ``step``, counted from 1, is done. If it was ``skipped``, it changed no weight."""
 
     step: int
     total_steps: int
@@ -33,13 +33,13 @@ class StepDone:
     loss: float
     lr: float  # of the rule that trains the most elements
     skipped: bool
-    seconds: float = 0.0  # of wall time since the run began, without the gaps before resumes
+    seconds: float = 0.0  # wall time since the run began, not counting interruptions
     record: Mapping[str, Any] = attrs.Factory(dict)  # its line of metrics.jsonl, except "eval"
 
 
 @attrs.frozen(kw_only=True)
 class Evaluated:
-    """The model was measured. ``final`` marks the one scoring of the test data after validation."""
+    """The model was evaluated. ``final`` marks the test evaluation after validation."""
 
     step: int
     metrics: dict[str, float]

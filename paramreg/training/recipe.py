@@ -1,4 +1,4 @@
-"""Everything that decides a run, and what follows from it for each stage."""
+"""The settings that define a run, and the values that they imply for each stage."""
 
 from collections.abc import Callable
 from typing import Any
@@ -57,7 +57,7 @@ class Recipe:
     def __attrs_post_init__(self) -> None:
         if type(self.seed) is not int or not 0 <= self.seed < 2**63:
             raise ConfigError(
-                f"seed must be a whole number from 0 to 2**63 - 1, got {self.seed!r}.", key="seed"
+                f"seed must be an integer from 0 to 2**63 - 1, got {self.seed!r}.", key="seed"
             )
         length = "steps" if self.train.steps else "epochs" if self.train.epochs else None
         steps = [stage.steps for stage in self.stages]
@@ -108,11 +108,11 @@ class StageRecipe:
         task = self.recipe.task
         changed = {key for stage in self.recipe.stages for key in stage.task}
         fields = attrs.fields(type(task)) if changed else ()  # type: ignore[arg-type]
-        usual = {f.alias: getattr(task, f.name) for f in fields if f.alias in changed}
-        return usual | dict(self.own.task)
+        defaults = {f.alias: getattr(task, f.name) for f in fields if f.alias in changed}
+        return defaults | dict(self.own.task)
 
     def task(self, earlier: Task) -> Task:
-        """Return ``earlier`` with this stage's settings, keeping what it has learnt."""
+        """Return a copy of ``earlier`` with this stage's settings and the same fitted state."""
         settings = self.task_settings
         return with_settings(earlier, settings) if settings else earlier
 
@@ -177,7 +177,7 @@ class StageRecipe:
         return self.own.steps or (self.own.epochs or 0) * self.sampler(samples()).steps_per_epoch
 
     def decisions(self, registry: Registry, start: int, steps: int) -> dict[ParamInfo, Decision]:
-        """Each parameter's rule, with schedules fitted to ``steps`` steps from update ``start``."""
+        """Return each parameter's rule, with schedules spanning ``steps`` from update ``start``."""
 
         def of_stage(value: Real) -> Real:
             return in_stage(value, start, steps)
@@ -203,7 +203,7 @@ class StageRecipe:
         )
 
     def check_policies(self, registry: Registry) -> None:
-        """Raise what the stage's policies would. Nothing is changed."""
+        """Raise any error that applying the stage's policies would, without applying them."""
         self.decisions(registry, 0, 1)
 
     def master_formats(self, registry: Registry) -> dict[ParamInfo, str]:

@@ -34,7 +34,7 @@ def _integer(low: int, default: int | None) -> Any:
             return
         if not is_whole(value, low):
             raise ConfigError(
-                f"{field.name} must be a whole number of at least {low}, got {value!r}.",
+                f"{field.name} must be an integer of at least {low}, got {value!r}.",
                 key=field.name,
             )
 
@@ -103,7 +103,7 @@ class Data:
     Attributes:
         train: What to train on.
         validation: What is evaluated during training, to choose the best step and when to stop.
-        test: Scored once, at the end. Without ``validation``, it is evaluated in its place.
+        test: Evaluated once at the end, or during training if there is no ``validation``.
     """
 
     train: Files | None = attrs.field(default=None, converter=_files, validator=_check_files)
@@ -112,7 +112,7 @@ class Data:
 
 
 class Unset(str):
-    """A default that can be told from the same word written out."""
+    """A default value that can be told apart from the same string given explicitly."""
 
 
 @attrs.frozen(kw_only=True)
@@ -120,7 +120,7 @@ class Precision:
     """Number formats.
 
     Attributes:
-        params: Cast parameters to this, each half one with a master. If it is not
+        params: Cast parameters to this dtype. Half-precision ones get master weights. If it is not
             given, they stay as the task built them.
         grads: The dtype in which the gradients of those parameters are kept and summed.
         keep_float32: Parameters left out of that cast.
@@ -151,7 +151,7 @@ class Precision:
 
 
 def _unit_names(units: Any) -> Any:
-    """One name or class stands for a list of one, and a class for its name."""
+    """Convert a name, a class or a list of them to a tuple of names."""
     if units is None or not isinstance(units, str | type | Iterable):
         return units
     listed = [units] if isinstance(units, str | type) else units
@@ -176,8 +176,8 @@ class Shard:
     """How ``train.strategy: fsdp`` divides the model.
 
     Attributes:
-        units: What is gathered at one time: class names, or globs of module or scope names. The
-            default is the repeated blocks.
+        units: The modules that are gathered as one: class names, or globs of module or scope names.
+            The default is the repeated blocks.
         group_size: Shard within groups of this many ranks, and replicate across the groups. The
             default is all ranks.
     """
@@ -196,7 +196,7 @@ class Train:
         batch_size: Samples in a step, over all ranks and micro-batches.
         accumulation: Micro-batches into which each rank divides its part of a step.
         shuffle: Visit the samples in a new order each epoch.
-        shuffle_buffer: How many samples of a stream are held and shuffled together.
+        shuffle_buffer: How many samples of a stream are buffered and shuffled together.
         drop_last: Leave out an epoch's last batch if it is short.
         max_grad_norm: Clip gradients to this global norm.
         update_in_backward: Update each parameter once its gradient is complete, and free it.
@@ -206,11 +206,11 @@ class Train:
         checkpoint_every: Steps between checkpoints. Each stage also ends with one.
         keep_checkpoints: How many of the newest checkpoints to keep.
         keep_best: Also keep the checkpoint with the best value of this metric.
-        best_is: The default is the metric's usual direction, or else "highest".
+        best_is: Whether that metric is best "lowest" or "highest". By default its name decides.
         patience: End a stage after this many evaluations in a row without a new best.
         final_weights: Whether the run ends with its "last" weights or its "best" ones.
         compile: Run the task's loss, and so the model, through ``torch.compile``.
-        recompute: Units, named as in ``Shard.units``, whose activations are not kept.
+        recompute: Modules to run with activation checkpointing, named as in ``Shard.units``.
         strategy: "ddp" replicates the model on each rank, "fsdp" shards it.
         shard: How "fsdp" divides the model. Under "ddp" it has no effect.
         timeout: Seconds that a rank waits for the others before the job fails.
@@ -271,7 +271,7 @@ class Train:
 
 @attrs.frozen(kw_only=True)
 class Stage:
-    """A part of a run. What it sets holds for it alone, and its schedules count from its start.
+    """A part of a run. Its settings apply to it alone, and its schedules count from its start.
 
     Attributes:
         name: Shown in progress lines and by ``explain``.
@@ -299,7 +299,7 @@ class Stage:
 
 @attrs.frozen(kw_only=True)
 class WarmStart:
-    """Initial values from elsewhere.
+    """Initial values from a weight file or an earlier run.
 
     Attributes:
         source: A weight file, or the folder of an earlier run.

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class Dataset(Protocol):
-    """Samples by number. With ``__getitems__(indices)``, a batch is fetched in one call."""
+    """An indexable data set. With ``__getitems__(indices)``, a batch is fetched in one call."""
 
     def __len__(self) -> int: ...
 
@@ -52,11 +52,11 @@ class Batches(Protocol):
 
 
 class Task:
-    """A recipe. Subclass it with attrs: the fields are the YAML file's ``task`` section.
+    """What to train. Subclass it with attrs: the fields are the YAML file's ``task`` section.
 
-    Only ``dataset``, ``build_model`` and ``loss`` are required. Keep what the task learns from
-    its data, such as a vocabulary, in ``init=False`` fields, and write ``save`` and ``restore``
-    for it. Every rank calls every hook, except ``save``, and must reach the same model.
+    Only ``dataset``, ``build_model`` and ``loss`` are required. Keep what the task fits to its
+    data, such as a vocabulary, in ``init=False`` fields, and write ``save`` and ``restore`` for it.
+    Every rank calls every method except ``save``, and all must build the same model.
     """
 
     __slots__ = ()
@@ -116,7 +116,7 @@ class Task:
         """Called after each update that was applied, with gradients off. ``step`` counts from 1."""
 
     def metrics(self, model: nn.Module, batches: Batches) -> dict[str, float]:
-        """Measure the model, which is in eval mode with gradients off. The default is the loss."""
+        """Evaluate the model, which is in eval mode without gradients. The default is the loss."""
         parts = batches.map(lambda batch: self.loss(model, batch)[:2])
         count = sum(float(count) for _, count in parts)
         if not count:
@@ -126,7 +126,7 @@ class Task:
     def grow(self, model: nn.Module, train_data: Dataset, batches: Batches) -> nn.Module:
         """Return the model for a stage whose task settings differ from the stage before.
 
-        ``self`` has the new settings and all that was learnt. ``model`` is the trained one, in
+        ``self`` has the new settings and the old fitted state. ``model`` is the trained one, in
         eval mode, and ``batches`` runs over ``train_data``. Change it in place or make another:
         parameters that keep their name, shape and kind of rule keep their optimizer state. The
         default builds a new model and gives it every value whose name and shape are unchanged.
@@ -137,7 +137,7 @@ class Task:
         return grown
 
     def save(self, folder: Path) -> None:
-        """Write what the task has learnt into the empty ``folder``, as plain files.
+        """Write the task's fitted state into the empty ``folder``, as plain files.
 
         Rank 0 calls it for each checkpoint and at the end of the run.
         """
@@ -175,7 +175,7 @@ class Task:
 
 
 def with_settings(task: Task, changes: Mapping[str, Any]) -> Task:
-    """Return a copy of ``task`` with ``changes``, validated, which keeps all it has learnt."""
+    """Return a validated copy of ``task`` with ``changes`` and the same fitted state."""
     kind: type = type(task)
     fields = attrs.fields(kind) if attrs.has(kind) else ()
     known = [field.alias for field in fields if field.init]
@@ -188,8 +188,8 @@ def with_settings(task: Task, changes: Mapping[str, Any]) -> Task:
             )
     changed = attrs.evolve(task, **changes)  # type: ignore[misc]
     names = {field.name for field in fields}
-    learnt = [field.name for field in fields if not field.init and hasattr(task, field.name)]
-    learnt += [name for name in getattr(task, "__dict__", ()) if name not in names]
-    for name in learnt:
+    fitted = [field.name for field in fields if not field.init and hasattr(task, field.name)]
+    fitted += [name for name in getattr(task, "__dict__", ()) if name not in names]
+    for name in fitted:
         object.__setattr__(changed, name, getattr(task, name))
     return changed

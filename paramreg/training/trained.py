@@ -1,4 +1,4 @@
-"""A model rebuilt from a run folder, to evaluate, predict and encode with."""
+"""Rebuild a model from a run folder, for evaluation and inference."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -40,7 +40,7 @@ class TrainedModel:
     _device: torch.device
 
     def evaluate(self, path: str | Path | None = None) -> dict[str, float]:
-        """The task's metrics on a file, or else on the run's test or validation data."""
+        """Return the task's metrics on a file, or else on the run's test or validation data."""
         recipe = self._stage.recipe
         files = Path(path) if path else recipe.data.test
         if files is None and recipe.data.train is not None:
@@ -57,12 +57,12 @@ class TrainedModel:
         return measure(self.model, self._batches(data), recipe.precision)
 
     def predict(self, path: str | Path) -> Iterator[dict[str, Any]]:
-        """One record for each sample of a file, in order, made a batch at a time."""
+        """Yield one record for each sample of a file, in order, computed a batch at a time."""
         batches = self._apply(self.task.predict, hooks.checked_records, self._open(path, "predict"))
         return (record for records in batches for record in records)
 
     def encode(self, path: str | Path) -> tuple[int, Iterator[np.ndarray]]:
-        """The number of samples in a file, and their float32 embeddings, a batch at a time."""
+        """Return the number of samples in a file, and their float32 embeddings by batch."""
         data = self._open(path, "predict")
         return size_of(data), self._apply(self.task.encode, hooks.checked_embeddings, data)
 
@@ -104,29 +104,29 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
     task.restore(source / folder.TASK_FILES)
     seed_all("open", recipe.seed)
     train_data, missing = None, None
-    if type(task).restore is Task.restore:  # then it may have to learn from the data again
+    if type(task).restore is Task.restore:  # it may need the training data to build the model
         try:
             train_data = datasets.open_training(task, recipe.data)[0]
         except (DataError, OSError) as error:
             missing = error
-    with _blaming(missing, task):
+    with _explaining_missing_data(missing, task):
         model = building.build(stage, task, train_data)
     try:
         device = ranks.choose_device(recipe.train.device)
-    except ConfigError:  # the run has come from another machine
+    except ConfigError:  # the run was trained on another machine
         device = ranks.choose_device("auto")
-    _fill(Registry.from_module(model.to(device)), stage, source / folder.WEIGHTS)
+    _load_values(Registry.from_module(model.to(device)), stage, source / folder.WEIGHTS)
     return TrainedModel(task=task, model=model.eval(), step=step, stage=stage, device=device)
 
 
-def _fill(registry: Registry, stage: StageRecipe, weights: Path) -> None:
-    """Give the model the dtypes and the values that it had in training, and no masters."""
+def _load_values(registry: Registry, stage: StageRecipe, weights: Path) -> None:
+    """Give the model the dtypes and values that it had in training, without master weights."""
     building.cast(registry, stage.recipe.precision)
     halves = [info for info in registry if info.param.dtype in HALF_DTYPES]
     formats = stage.master_formats(registry) if halves else {}
     for info in halves:
         info.value.drop_master()
-        if formats.get(info, "").startswith("extra"):  # these round ties otherwise than torch
+        if formats.get(info, "").startswith("extra"):  # these round ties differently from torch
             info.value.convert(formats[info])
     load_weights(registry, weights)
     for info in halves:
@@ -147,7 +147,7 @@ def _checkpoint_in(run: Path, report: Callable[[events.Event], None]) -> Path:
 
 
 @contextlib.contextmanager
-def _blaming(missing: Exception | None, task: Task) -> Iterator[None]:
+def _explaining_missing_data(missing: Exception | None, task: Task) -> Iterator[None]:
     try:
         yield
     except Exception as error:

@@ -22,7 +22,7 @@ from paramreg.training.loop.run import Run
 from paramreg.training.loop.stopping import Interrupted
 from paramreg.training.models import building
 from paramreg.training.outputs import folder
-from paramreg.training.outputs.reporting import Reporter
+from paramreg.training.outputs.log import Reporter
 from paramreg.training.recipe import Recipe, stages_of
 from paramreg.training.settings import HARMLESS_CHANGES
 from paramreg.training.trained import TrainedModel, load_trained
@@ -59,7 +59,7 @@ class Trainer(Recipe):
         train: The length, batch size, and how the loop runs.
         stages: Parts of the run, each with its own length, policies and task settings.
         warm_start: Where initial values come from, in order.
-        seed: Decides initial values, the order of the data, dropout and capacity masks.
+        seed: Determines initial values, the order of the data, dropout and capacity masks.
         trackers: Each is called on rank 0 with the events, to record them elsewhere.
         out: The run folder. Without one, nothing is written.
         on_event: Called on rank 0 with each of ``paramreg.training.events``. It may raise
@@ -81,7 +81,7 @@ class Trainer(Recipe):
     def fit(self, resume: bool = False, *, allow_changed_data: bool = False) -> dict[str, Any]:
         """Train, and return ``steps``, ``train_loss`` and the metrics of the final weights.
 
-        With ``resume``, go on from the newest sound checkpoint in ``out``, if there is one.
+        With ``resume``, continue from the newest intact checkpoint in ``out``, if there is one.
         That is refused if the data's content has changed, unless ``allow_changed_data`` is set.
         Without ``resume``, a folder that holds a run is refused. SIGINT and SIGTERM save a
         checkpoint and raise ``Interrupted``.
@@ -105,7 +105,7 @@ class Trainer(Recipe):
 
     def explain(self) -> list[StagePlan]:
         """Say how each stage would train each parameter. Nothing is trained or written."""
-        plans, task, settings = [], copy.copy(self.task), None  # fit must find the task unused
+        plans, task, settings = [], copy.copy(self.task), None  # leave the task unchanged for fit
         for stage in stages_of(self):
             if stage.task_settings != settings:
                 task, settings = stage.task(task), stage.task_settings
@@ -122,24 +122,29 @@ class Trainer(Recipe):
     def load(self, run: str | Path) -> TrainedModel:
         """Rebuild the model of a run folder, or of one checkpoint, made with these settings.
 
-        An unfinished run gives its newest sound checkpoint.
+        An unfinished run gives its newest intact checkpoint.
         """
         return load_trained(self, Path(run), Reporter(self.on_event))
 
     def harmless_changes(self) -> frozenset[str]:
-        """The config keys that may differ on resume. The length may, if no schedule spans it."""
-        spanning = []
+        """Return the config keys that may differ on resume.
+
+        They include the run's length, unless a schedule depends on it.
+        """
+        depends_on_length = []
 
         def note(value: Real) -> Real:
-            spanning.append(is_open_ended(value))
+            depends_on_length.append(is_open_ended(value))
             return value
 
         for holder in filter(None, (self.optimizer, *self.policies)):
             holder.map_reals(note)
-        return HARMLESS_CHANGES | (set() if any(spanning) else {"train.steps", "train.epochs"})
+        return HARMLESS_CHANGES | (
+            set() if any(depends_on_length) else {"train.steps", "train.epochs"}
+        )
 
     def _starting_point(self, out: Path, resume: bool, report: Reporter) -> Path | None:
-        folder.refuse_strangers(out)
+        folder.refuse_foreign_files(out)
         if not resume:
             if folder.holds_run(out):
                 raise ConfigError(

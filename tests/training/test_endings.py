@@ -11,7 +11,7 @@ import paramreg as pr
 from paramreg.errors import ConfigError
 from paramreg.rules.modifier import Modifier
 from paramreg.training import Data, Stage, StopTraining, Train, events
-from paramreg.training.loop.directions import usual_direction
+from paramreg.training.loop.progress import usual_direction
 from tests.training.toys import assert_same_run, fit_until_stopped, records, stop_after, weights
 
 

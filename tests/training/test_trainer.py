@@ -294,8 +294,8 @@ class Unreadable(Toy):
     ("make", "message"),
     [
         (lambda: Train(steps=3, epochs=1), "steps or epochs, not both"),
-        (lambda: Train(batch_size=0), "batch_size must be a whole number of at least 1"),
-        (lambda: Train(steps=True), "steps must be a whole number"),
+        (lambda: Train(batch_size=0), "batch_size must be an integer of at least 1"),
+        (lambda: Train(steps=True), "steps must be an integer"),
         (lambda: Train(strategy="fdsp"), "Did you mean 'fsdp'"),
         (lambda: Train(device="gpu"), "device must be"),
         (lambda: Precision(loss_scale="auto"), "above 0 or 'dynamic'"),

@@ -17,7 +17,7 @@ from paramreg.errors import DataError
 from paramreg.experiment.reader import read_yaml
 from paramreg.experiment.sweeps import STUDY, TRIAL_FOLDERS
 from paramreg.optim.explain import render
-from paramreg.training.loop.directions import direction_of
+from paramreg.training.loop.progress import direction_of
 from paramreg.training.outputs import folder
 from paramreg.training.outputs.folder import CONFIG
 

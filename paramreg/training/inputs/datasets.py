@@ -1,4 +1,4 @@
-"""Open a run's data through its task, and notice when it has changed since a checkpoint."""
+"""Open a run's data through its task, and detect changes to it since a checkpoint."""
 
 from collections.abc import Sized
 from pathlib import Path
@@ -22,26 +22,26 @@ class Splits(NamedTuple):
     test: Dataset | None
 
     @property
-    def watched(self) -> Dataset | None:
+    def eval_split(self) -> Dataset | None:
         """The data that is evaluated during training."""
         return self.test if self.validation is None else self.validation
 
     @property
-    def watched_name(self) -> str:
+    def eval_split_name(self) -> str:
         return "test" if self.validation is None else "validation"
 
 
 def open_data(task: Task, data: Data) -> Splits:
-    """Open every split, the training data first. None of them is empty."""
+    """Open every split, starting with the training data. Raise if one is empty."""
     train, test = open_training(task, data)
-    validation = open_scored(task, data.validation, "validation")
+    validation = open_eval_split(task, data.validation, "validation")
     if data.test is not None or (test is None and data.train is None):
-        test = open_scored(task, data.test, "test")
+        test = open_eval_split(task, data.test, "test")
     return Splits(train, validation, test)
 
 
 def open_training(task: Task, data: Data) -> tuple[Dataset, Dataset | None]:
-    """Return the training data, and what the task holds out of it if no file is named to score."""
+    """Return the training data, and the part that the task holds out if there is no test file."""
     train = open_split(task, data.train, "train")
     if train is None or is_empty(train):
         raise DataError(f"{_named(data.train)} holds no samples to train on.", key="data.train")
@@ -53,7 +53,7 @@ def open_training(task: Task, data: Data) -> tuple[Dataset, Dataset | None]:
     return train, held
 
 
-def open_scored(task: Task, files: Files | None, name: str) -> Dataset | None:
+def open_eval_split(task: Task, files: Files | None, name: str) -> Dataset | None:
     """Open ``data.validation`` or ``data.test``. A task may have built-in data for the second."""
     data = open_split(task, files, "test") if files or name == "test" else None
     if is_empty(data) or (data is None and files and name == "validation"):
@@ -75,7 +75,7 @@ def open_split(task: Task, files: Files | None, split: str) -> Dataset | None:
 
 
 def is_empty(data: object) -> bool:
-    """A stream without a length is taken to hold something."""
+    """Whether a data set has length 0. A stream without a length is assumed not to be empty."""
     return isinstance(data, Sized) and not len(data)
 
 
@@ -85,7 +85,7 @@ def _open(task: Task, path: Path | None, split: str) -> Dataset | None:
     except (TypeError, AttributeError) as error:
         if path is None and "NoneType" in str(error):
             raise DataError(
-                f"There is no data.{split}, and {type(task).__name__}.dataset cannot do without "
+                f"There is no data.{split}, and {type(task).__name__}.dataset needs "
                 f"a path ({error}). Set it to a file.",
                 key=f"data.{split}",
             ) from error
@@ -107,7 +107,7 @@ def _named(files: Files | None, name: str = "train") -> str:
 
 
 def check_fingerprints(data: Data, progress: Progress, allow_changes: bool, job: Job) -> None:
-    """Note the content of the files that decide a run, and refuse to resume with other content."""
+    """Record hashes of the data files, and refuse to resume if their content has changed."""
     files = {"train": data.train, "validation": data.validation}
     now = {}
     with job.failing_together():
@@ -123,8 +123,8 @@ def check_fingerprints(data: Data, progress: Progress, allow_changes: bool, job:
         name = changed[0]
         raise ConfigError(
             f"Cannot resume, since the content of {_named(files[name], name)} is not what the run "
-            f"had up to step {progress.step:,}. Put the earlier data back or, to go on with this "
-            "data, add --allow-changed-data (in Python, allow_changed_data=True).",
+            f"had up to step {progress.step:,}. Put the earlier data back or, to continue with "
+            "this data, add --allow-changed-data (in Python, allow_changed_data=True).",
             key=f"data.{name}",
         )
     if allow_changes:

@@ -1,4 +1,4 @@
-"""Turn sample numbers into batches on a device, in this process or in loader workers."""
+"""Turn sample indices into batches on a device, in this process or in loader workers."""
 
 import copy
 import dataclasses
@@ -34,11 +34,11 @@ class MicroBatch(NamedTuple):
 
 
 class StepData(NamedTuple):
-    """This rank's micro-batches, of which there may be none, and the samples of all ranks."""
+    """This rank's micro-batches, possibly none, and the number of samples over all ranks."""
 
     micro_batches: list[MicroBatch]
     samples: int
-    stream: Position | None = None  # where a stream stands after this step
+    stream: Position | None = None  # the stream's position after this step
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -79,11 +79,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def fetch(task: Task, data: Any, indices: Sequence[int], *position: object) -> Any:
-    """Collate samples, with random augmentation that depends on ``position`` and their numbers."""
+    """Load and collate samples. Random augmentation is seeded by ``position`` and the index."""
     seed_all(*position, indices[0])
     if hasattr(data, "__getitems__"):
         return task.collate(data.__getitems__(indices))
-    # Seeding every sample frees it from the split into ranks, but is paid for only when needed.
+    # A seed for each sample makes augmentation independent of the number of ranks. Seeding is
+    # slow, so it is skipped if the first sample drew no random numbers.
     before = fingerprint()
     samples = [data[indices[0]]]
     draws = fingerprint() != before
@@ -109,13 +110,13 @@ class StepSource:
     def indexed(
         self, sampler: StepSampler, steps: range, workers: int
     ) -> Generator[StepData, None, None]:
-        """The steps' data out of an indexable data set."""
+        """Yield each step's data from an indexable data set."""
         return load(functools.partial(self._indexed_step, sampler), steps, workers)
 
     def streamed(
         self, sampler: StreamSampler, start: Position, steps: range, workers: int, job: Job
     ) -> Generator[StepData, None, None]:
-        """The steps' data out of a stream. This process reads it, and the workers collate."""
+        """Yield each step's data from a stream. This process reads it, and the workers collate."""
 
         def jobs() -> Iterator[Any]:
             for step, (samples, after) in zip(steps, batches, strict=False):
@@ -123,7 +124,7 @@ class StepSource:
                     _require_same_on_all_ranks(samples, job)
                 own = {index: samples[index] for index in self._own(range(len(samples)))}
                 work = own, len(samples), step, after
-                # As bytes, since the loader's queue would open a file for each tensor.
+                # Pickled here, since the loader's queue would open a file for each tensor.
                 yield pickle.dumps(work) if workers else work
 
         with closing(sampler.batches(self.data, start)) as batches:
@@ -149,12 +150,12 @@ class StepSource:
 
 
 def _require_same_on_all_ranks(samples: list[Any], job: Job) -> None:
-    """A stream that divides itself among the ranks would be divided twice, and lose samples."""
+    """Reject a stream that shards itself by rank. Sharding it again would lose samples."""
     text = json.dumps(json_safe(samples), skipkeys=True, default=lambda value: type(value).__name__)
     if len(set(job.gather_objects(zlib.crc32(text.encode())))) > 1:
         raise DataError(
-            "The training stream yields other samples on each rank. Let it yield all of them on "
-            "every rank, in one order: the trainer gives each rank its share.",
+            "The training stream yields different samples on each rank. Let it yield all of them "
+            "on every rank, in one order: the trainer gives each rank its share.",
             key="data.train",
         )
 
@@ -171,7 +172,7 @@ class _InWorker:
 
 
 def _ignore_stop_signals(worker: int) -> None:
-    # A signal to the whole process group must leave the workers up until the run has saved.
+    # A signal to the whole process group must not stop the workers before the run has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
@@ -227,7 +228,7 @@ class OrderedBatches:
         return [by_rank[number % size][number // size] for number in range(sum(map(len, by_rank)))]
 
     def counted(self, first: int = 0, stride: int = 1) -> Generator[MicroBatch, None, None]:
-        """Every ``stride``-th batch from number ``first`` on, with its number of samples."""
+        """Yield every ``stride``-th batch from index ``first`` on, with its number of samples."""
         if is_stream(self.data):
             lists = in_lists(self.data, self.batch_size, "ordered stream", self.seed)
             own = itertools.islice(enumerate(lists), first, None, stride)

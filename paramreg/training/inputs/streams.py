@@ -1,4 +1,4 @@
-"""Reading an ``IterableDataset`` in batches, from a position that a checkpoint can hold.
+"""Read an ``IterableDataset`` in batches, from a position that a checkpoint can store.
 
 Every rank reads the whole stream and keeps its share of each batch. So the batches, the position
 and the end of an epoch are the same on all ranks, and do not depend on how many there are.
@@ -25,7 +25,7 @@ def is_stream(data: object) -> TypeGuard[IterableDataset]:
 
 
 def state_of(data: Any) -> Any:
-    """A copy of a stream's ``state_dict()``. None if it has none, or if JSON would change it."""
+    """Return a copy of a stream's ``state_dict()``, or None if JSON cannot store one."""
     if not (is_stream(data) and hasattr(data, "state_dict") and hasattr(data, "load_state_dict")):
         return None
     state = data.state_dict()
@@ -37,18 +37,18 @@ def state_of(data: Any) -> Any:
 
 @contextlib.contextmanager
 def rewinding(data: Any) -> Iterator[None]:
-    """Afterwards, put a stream that remembers its place back where it was."""
-    remembers = is_stream(data) and hasattr(data, "load_state_dict")
-    start = copy.deepcopy(data.state_dict()) if remembers else None
+    """Restore the position of a stateful stream when the block ends."""
+    is_stateful = is_stream(data) and hasattr(data, "load_state_dict")
+    start = copy.deepcopy(data.state_dict()) if is_stateful else None
     try:
         yield
     finally:
-        if remembers:
+        if is_stateful:
             data.load_state_dict(start)
 
 
 def in_lists(data: IterableDataset, size: int, *key: object) -> Iterator[list[Any]]:
-    """One pass over a stream, ``size`` samples at a time. ``key`` seeds what it draws at random."""
+    """Yield one pass over a stream in lists of ``size`` samples. ``key`` seeds its randomness."""
     with rewinding(data):
         seed_all(*key)
         samples = iter(data)
@@ -60,7 +60,7 @@ def in_lists(data: IterableDataset, size: int, *key: object) -> Iterator[list[An
 
 
 def size_of(data: Any) -> int:
-    """The number of samples. A stream without a length is read through to count them."""
+    """Return the number of samples. A stream without a length is read to count them."""
     return len(data) if isinstance(data, Sized) else sum(map(len, in_lists(data, 256, "count")))
 
 
@@ -79,7 +79,7 @@ class ChainedStreams(IterableDataset):
 
 
 class _ResumableChain(ChainedStreams):
-    """A chain of streams that all remember their place."""
+    """A chain of streams that all have ``state_dict`` and ``load_state_dict``."""
 
     def __init__(self, datasets: Sequence[IterableDataset]) -> None:
         super().__init__(datasets)
@@ -110,7 +110,13 @@ def chain(datasets: Sequence[IterableDataset]) -> IterableDataset:
 
 
 class Position(NamedTuple):
-    """The next batch: number ``batch`` of a window, which began at the stream's ``state``."""
+    """Where the next batch of a stream is.
+
+    Attributes:
+        window: The index of the shuffle buffer's content within the epoch.
+        batch: The index of the batch within that window.
+        state: The stream's ``state_dict()`` at the start of the window, if it has one.
+    """
 
     epoch: int = 0
     window: int = 0
@@ -120,11 +126,10 @@ class Position(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class StreamSampler:
-    """Cuts a stream into batches, epoch after epoch.
+    """Splits a stream into batches, epoch after epoch.
 
-    It holds one window of ``buffer`` samples, rounded up to whole batches, and shuffles it.
-    ``key`` seeds that. A position names a window, which is read again on resuming, so no sample
-    is ever saved.
+    It reads a window of ``buffer`` samples, rounded up to whole batches, and shuffles it with the
+    seed ``key``. On resuming, the current window is read again, so checkpoints hold no samples.
     """
 
     batch_size: int
@@ -159,24 +164,27 @@ class StreamSampler:
         if start.state is not None:
             data.load_state_dict(copy.deepcopy(start.state))
         samples = iter(data)
-        # Without a state, the earlier windows are read again, under the seeds that they had.
+        # Without a state, the earlier windows are read again, with the same seeds.
         for window in itertools.count(0 if start.state is None else start.window):
             # A stream may not know its state until it has been read from.
             is_first = window == (0 if start.state is None else start.window)
             state = start.state if is_first else state_of(data)
             seed_all("stream", *self.key, start.epoch, window)
-            held = list(itertools.islice(samples, window_size))
-            if held and window >= start.window:
+            buffered = list(itertools.islice(samples, window_size))
+            if buffered and window >= start.window:
                 if self.buffer:
                     key = (*self.key, start.epoch, window)
-                    held = [held[at] for at in shuffled(np.arange(len(held)), len(held), key)]
-                count = len(held) // size if self.drop_last else -(-len(held) // size)
+                    buffered = [
+                        buffered[at]
+                        for at in shuffled(np.arange(len(buffered)), len(buffered), key)
+                    ]
+                count = len(buffered) // size if self.drop_last else -(-len(buffered) // size)
                 for batch in range(start.batch if window == start.window else 0, count):
                     after = Position(start.epoch, window, batch + 1, state)
-                    yield held[batch * size : (batch + 1) * size], after
-            if len(held) < window_size:
+                    yield buffered[batch * size : (batch + 1) * size], after
+            if len(buffered) < window_size:
                 return
-            held.clear()
+            buffered.clear()
 
 
 def _set_epoch(data: Any, epoch: int) -> None:

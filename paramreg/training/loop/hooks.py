@@ -1,4 +1,4 @@
-"""Call a task's hooks, and say what is wrong with what they return."""
+"""Call a task's methods, and check what they return."""
 
 import contextlib
 import numbers
@@ -16,7 +16,7 @@ from paramreg.training.inputs.loading import OrderedBatches
 from paramreg.training.settings import Precision
 from paramreg.training.task import Task
 
-# Each of torch's operators words this complaint in its own way.
+# The wording of this error differs between torch's operators.
 _MIXED_DTYPES = re.compile(r"mixed dtype|^(?=.*\b[Ff]loat\b)(?=.*\b(Half|BFloat16)\b)")
 
 
@@ -27,7 +27,7 @@ def checked_model(model: object, task: Task, hook: str) -> nn.Module:
 
 
 class Loss(NamedTuple):
-    """What ``Task.loss`` returned: a sum of one element, its count of terms, and numbers to log."""
+    """What ``Task.loss`` returned: the summed loss, its number of terms, and numbers to log."""
 
     total: Tensor
     terms: float
@@ -70,7 +70,7 @@ def _is_one_number(value: object) -> bool:
 
 
 def is_mean(total: Tensor, count: float) -> bool:
-    """Whether the last operation behind a loss has divided by its count already."""
+    """Whether the loss's last operation was a mean over ``count`` terms."""
     last = total.grad_fn
     if last is None or count <= 1:
         return False
@@ -103,21 +103,21 @@ def checked_embeddings(rows: Any, task: Task, samples: int) -> np.ndarray:
 
 def wrong_return(task: Task, hook: str, expected: str, value: object) -> ConfigError:
     return ConfigError(
-        f"{type(task).__name__}.{hook} must return {expected}, got {_outline(value)}."
+        f"{type(task).__name__}.{hook} must return {expected}, got {_summarize(value)}."
     )
 
 
-def _outline(value: object, nested: bool = False) -> str:
-    """A value's kind and size, on one line."""
+def _summarize(value: object, nested: bool = False) -> str:
+    """Describe a value's type and size on one line."""
     if isinstance(value, Tensor | np.ndarray):
         return f"{type(value).__name__}(shape={list(value.shape)})"
     if isinstance(value, tuple | list | dict):
         if nested or len(value) > 4:
             return f"a {type(value).__name__} of {len(value)}"
         if isinstance(value, dict):
-            items = (f"{key!r}: {_outline(item, True)}" for key, item in value.items())
+            items = (f"{key!r}: {_summarize(item, True)}" for key, item in value.items())
             return f"{{{', '.join(items)}}}"
-        inside = ", ".join(_outline(item, True) for item in value)
+        inside = ", ".join(_summarize(item, True) for item in value)
         return f"[{inside}]" if isinstance(value, list) else f"({inside})"
     if value is None or isinstance(value, int | float | str):
         return f"{value!r:.40}"
@@ -132,7 +132,7 @@ def autocast(precision: Precision, device: torch.device) -> contextlib.AbstractC
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn to eval mode without gradients, then give each module back the mode it had."""
+    """Switch to eval mode without gradients, and afterwards restore each module's mode."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

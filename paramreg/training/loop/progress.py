@@ -1,19 +1,32 @@
-"""Where a run stands. Checkpoints hold these fields by name."""
+"""A run's progress and its best evaluation. Checkpoints store these fields by name."""
 
 import math
+import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from paramreg.errors import CheckpointError, ConfigError, suggest
-from paramreg.training.loop.directions import direction_of
 from paramreg.training.settings import Train
+
+# Whether the lowest or the highest value of a metric is the best.
+Direction: TypeAlias = Literal["lowest", "highest"]
+
+_LOSS = re.compile("loss|neg(ative)?.log.lik|cross.entropy")
+_LOWEST = re.compile(
+    r"err|errors?|n?r?msl?e|mae|s?mape|perplexity|ppl|nll|[wce]er|bpc|bpb|bits|xent|"
+    r"crossentropy|brier|fid|kl|ece|distance|deviance|regret|hamming"
+)
+_HIGHEST = re.compile(
+    r"acc|accuracy|auc|auroc|auprc|ap|map|mrr|ndcg|f|p|r|precision|recall|top|hits?|bleu|rougel?|"
+    r"m?iou|dice|psnr|ssim|mcc|kappa|pearson|spearman|correlation|likelihood|reward|return|score"
+)
 
 
 @attrs.define(kw_only=True)
 class Progress:
-    """The counters and results of a run. With the seed, they fix its data and random state."""
+    """A run's counters and results. With the seed, they determine its data and random state."""
 
     step: int = 0
     stage: int = 0
@@ -53,7 +66,7 @@ class Progress:
         return train.patience is not None and self.evaluations_since_best >= train.patience
 
     def check_data_order(self, data_order: dict[str, Any], stage_end: int) -> None:
-        """Record what decides a step's samples, and refuse to resume if it has changed."""
+        """Record the settings that determine the data order. Raise if they have changed."""
         changes = [
             f"{key} was {saved}, is {data_order.get(key)}"
             for key, saved in self.data_order.items()
@@ -68,8 +81,8 @@ class Progress:
             )
         self.data_order = data_order
 
-    def note_metrics(self, metrics: dict[str, float], train: Train) -> None:
-        """Keep an evaluation's results, and this step if it is the best so far."""
+    def record_metrics(self, metrics: dict[str, float], train: Train) -> None:
+        """Store an evaluation's metrics, and update the best step."""
         self.metrics, name = metrics, train.best_metric
         if name is None:
             return
@@ -94,3 +107,17 @@ class Progress:
         if self.best_step is not None:
             result |= {"best_step": self.best_step, "best_value": self.best_value}
         return result
+
+
+def usual_direction(metric: str) -> Direction | None:
+    """Return the direction of a well-known metric, such as ``val_rmse`` or ``p@5``, or None."""
+    name = re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", metric).lower()
+    words = re.findall("[a-z]+", name)
+    if _LOSS.search(name) or any(map(_LOWEST.fullmatch, words)):
+        return "highest" if words[:1] == ["neg"] and "likelihood" not in words else "lowest"
+    return "highest" if any(map(_HIGHEST.fullmatch, words)) else None
+
+
+def direction_of(metric: str, chosen: Direction | None) -> Direction:
+    """Return ``train.best_is`` if it is set, else the usual direction, else "highest"."""
+    return chosen or usual_direction(metric) or "highest"

@@ -1,4 +1,4 @@
-"""Seed the global generators from a position in the run, so that none has state to save."""
+"""Seed the global generators from the position in the run. No generator state is saved."""
 
 import hashlib
 import random
@@ -22,7 +22,7 @@ def seed_all(*position: object, device: torch.device = _CPU) -> None:
 
 
 def fingerprint() -> object:
-    """A value that changes whenever one of the generators on the CPU is drawn from."""
+    """Return a value that changes whenever a random number is drawn on the CPU."""
     legacy = np.random.get_state()
     numpy_state = (legacy[1].tobytes(), legacy[2:]) if isinstance(legacy, tuple) else None
     return random.getstate(), numpy_state, torch.get_rng_state().numpy().tobytes()

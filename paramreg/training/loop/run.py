@@ -1,4 +1,4 @@
-"""One call of ``fit``: from the beginning or a checkpoint, through the stages, to the result."""
+"""The loop behind ``Trainer.fit``: start or resume, train each stage, and write the result."""
 
 import contextlib
 import functools
@@ -19,7 +19,7 @@ from paramreg.training.distributed.job import Job, can_communicate_after
 from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.inputs import datasets, streams
 from paramreg.training.inputs.loading import StepData, StepSource
-from paramreg.training.loop import scoring
+from paramreg.training.loop import evaluation
 from paramreg.training.loop.hooks import autocast, evaluating
 from paramreg.training.loop.progress import Progress
 from paramreg.training.loop.randomness import seed_all
@@ -27,18 +27,17 @@ from paramreg.training.loop.step import Learner
 from paramreg.training.loop.stopping import Interrupted, StopRequest
 from paramreg.training.models import building, execution
 from paramreg.training.outputs import folder
-from paramreg.training.outputs.log import RunLog, json_safe
+from paramreg.training.outputs.log import Reporter, RunLog, json_safe
 from paramreg.training.outputs.monitoring import (
     Hyperparameters,
     Probe,
     diagnose_bad_loss,
     first_bad_value,
 )
-from paramreg.training.outputs.reporting import Reporter
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
 from paramreg.training.task import Task
 
-# Under loss scaling a half-precision forward pass may overflow now and then, and do no harm.
+# Under loss scaling a half-precision forward pass may occasionally overflow without harm.
 TOLERATED_BAD_LOSSES = 2
 
 
@@ -61,7 +60,7 @@ class Run:
         self._files = out if job.rank == 0 else None
         self._log: RunLog | None = None
         self._stop = StopRequest(job)
-        self._began = time.monotonic()
+        self._start_time = time.monotonic()
         self._is_ending = False  # an event handler has ended the run
         self._best_values: dict[str, torch.Tensor] = {}  # only without a folder
         self._saver = (
@@ -100,12 +99,12 @@ class Run:
                 folder.remove(self._files / folder.RESULT)
                 self._log = RunLog(self._files, self.progress.step, self.recipe.train.tensorboard)
                 stack.callback(self._log.close)
-                self._began -= self._log.earlier_seconds
+                self._start_time -= self._log.earlier_seconds
             if self._saver is not None:
                 stack.callback(self._saver.close)
             stack.callback(lambda: self.learner.strategy.close())
             stack.enter_context(self._stop.listening())
-            scoring.note_assumed_direction(self.recipe.train, self.report)
+            evaluation.warn_of_assumed_direction(self.recipe.train, self.report)
             self._train_stage()
             while self.progress.stage + 1 < len(self.stages) and not self._is_ending:
                 self._next_stage()
@@ -116,7 +115,7 @@ class Run:
         seed_all("open", self.recipe.seed)
         self.data = datasets.open_data(self.task, self.recipe.data)
         self._count_samples = functools.cache(functools.partial(streams.size_of, self.data.train))
-        scoring.require_data_to_choose_by(self.recipe.train, self.data)
+        evaluation.require_eval_data(self.recipe.train, self.data)
 
     def _set_up_stage(self, strategy: Strategy, earlier: RegistryOptimizer | None = None) -> None:
         stage, progress, samples = self.stage, self.progress, self._count_samples
@@ -128,7 +127,7 @@ class Run:
         registry = strategy.registry
         for other in later:
             if other.task_settings == stage.task_settings:
-                other.check_policies(registry)  # now, rather than hours from now
+                other.check_policies(registry)  # fail now, and not when that stage starts
         steps = self.stage_end - progress.stage_first_step
         optimizer = stage.make_optimizer(registry, progress.stage_first_update, steps)
         if earlier is not None and (afresh := carry_over(earlier, optimizer)):
@@ -145,7 +144,7 @@ class Run:
             strategy=strategy,
             loss=execution.compiled(self.task.loss) if compiles else self.task.loss,
         )
-        self.scorer = scoring.Scorer(
+        self.evaluator = evaluation.Evaluator(
             stage=stage,
             learner=self.learner,
             data=self.data,
@@ -164,7 +163,7 @@ class Run:
             self.task = self.stage.task(self.task)
             self._open_data()
             if self.recipe.train.patience or self.recipe.train.final_weights == "best":
-                progress.forget_best()  # it was another model's
+                progress.forget_best()  # it belongs to the previous model
         with streams.rewinding(self.data.train):
             strategy = building.next_strategy(
                 learner.strategy, self.stage, self.task, self.data.train, self.report, grow=grow
@@ -222,11 +221,11 @@ class Run:
 
     def _step(self, data: StepData, hyperparameters: Hyperparameters) -> None:
         train, progress = self.recipe.train, self.progress
-        asked_to_end = self.report.stop_reason is not None
+        stop_requested = self.report.stop_reason is not None
         scheduled = hyperparameters.read()
         is_probed = self._is_due(max(50, self.total_steps // 20), progress.step + 1)
         probe = Probe(self.learner.optimizer.registry, self.job) if is_probed else None
-        gradients = self.learner.gradients(data, progress, self._stop, asked_to_end)
+        gradients = self.learner.gradients(data, progress, self._stop, stop_requested)
         self._check_loss(gradients.loss)
         progress.count_step(data.samples, data.stream, gradients.loss)
         record: dict[str, Any] = {"step": progress.step, "stage": progress.stage + 1}
@@ -234,7 +233,7 @@ class Run:
         record |= self.learner.update(gradients, progress.step, probe)
         record |= {"samples": progress.samples} if progress.samples is not None else {}
         record |= {"extras": gradients.extras} if gradients.extras else {}
-        seconds = round(time.monotonic() - self._began, 4)
+        seconds = round(time.monotonic() - self._start_time, 4)
         self.report(
             events.StepDone(
                 step=progress.step,
@@ -247,10 +246,10 @@ class Run:
                 record=dict(record),
             )
         )
-        # Other ranks hear of a handler's wish with the next step's numbers, which costs nothing.
-        if gradients.asked_to_end or (self.job.world_size == 1 and self.report.stop_reason):
+        # Other ranks learn of a handler's request with the next step's losses.
+        if gradients.stop_requested or (self.job.world_size == 1 and self.report.stop_reason):
             self._end_run()
-        if self.data.watched is not None and self._is_due(train.eval_every, progress.step):
+        if self.data.eval_split is not None and self._is_due(train.eval_every, progress.step):
             record["eval"] = self._evaluate_step(record, seconds)
         if self._log is not None:
             self._log.write(record, seconds)
@@ -268,10 +267,10 @@ class Run:
         """Evaluate, and end the stage or the run here if the result calls for it."""
         progress, train = self.progress, self.recipe.train
         try:
-            self.scorer.evaluate()
+            self.evaluator.evaluate()
         except Exception as error:
             if can_communicate_after(error):
-                self._rescue(record, seconds)
+                self._save_after_failed_evaluation(record, seconds)
             raise
         if self.job.broadcast_object(self.report.stop_reason is not None):
             self._end_run()
@@ -295,16 +294,16 @@ class Run:
             self.total_steps -= self.stage_end - step
             self.stage_end = step
 
-    def _rescue(self, record: dict[str, Any], seconds: float) -> None:
-        """Save the step whose evaluation has failed."""
+    def _save_after_failed_evaluation(self, record: dict[str, Any], seconds: float) -> None:
+        """Save a checkpoint, so that the steps before a failed evaluation are not lost."""
         if self._saver is None:
             return
-        self.progress.metrics = {}  # so that they are measured again
+        self.progress.metrics = {}  # so that a resumed run evaluates again
         with contextlib.suppress(ParamregError):
             if self._log is not None:
                 self._log.write(record, seconds)
             self._save(wait=True)
-            text = f"The evaluation failed. Step {self.progress.step} is saved, to resume from."
+            text = f"The evaluation failed. Step {self.progress.step} is saved, and can be resumed."
             self.report(events.Notice(text=text, warning=True))
 
     def _is_due(self, every: int | None, step: int) -> bool:
@@ -323,7 +322,7 @@ class Run:
             self._saver.wait()
         if self.out is not None and (steps := checkpoints.saved_steps(self.out)):
             what += f" The last good checkpoint is {checkpoints.path_of(self.out, steps[-1])}."
-        return TrainingError(f"{what} Try a lower rate, or train.max_grad_norm.")
+        return TrainingError(f"{what} Try a lower learning rate, or train.max_grad_norm.")
 
     def _save(self, *, wait: bool) -> None:
         progress, optimizer = self.progress, self.learner.optimizer
@@ -339,11 +338,11 @@ class Run:
 
     def _finish(self) -> dict[str, Any]:
         model, strategy = self.learner.model, self.learner.strategy
-        result = self.scorer.conclude()
+        result = self.evaluator.conclude()
         if self.out is not None:
             checkpoints.write_final(self.job, self.out, self.task, strategy.registry)
         if self._files is not None:
-            folder.write_json(self._files / folder.RESULT, json_safe(result))  # last: it says done
+            folder.write_json(self._files / folder.RESULT, json_safe(result))  # marks the end
         seed_all("closing", self.recipe.seed, device=self.device)
         with strategy.inference(), evaluating(model), autocast(self.recipe.precision, self.device):
             text = self.task.closing_text(model)

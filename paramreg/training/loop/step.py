@@ -1,4 +1,4 @@
-"""One step: gradients that do not depend on how it is divided, and the update."""
+"""One training step: accumulate gradients over micro-batches and ranks, and update."""
 
 import math
 import warnings
@@ -24,19 +24,26 @@ from paramreg.training.task import Task
 
 
 class Gradients(NamedTuple):
-    """A step's mean loss over all ranks, and the factor that makes the gradients those of it."""
+    """The result of a step's forward and backward passes.
 
-    loss: float | None  # None if the step counted no terms
+    Attributes:
+        loss: The mean loss over all ranks, or None if it had no terms.
+        factor: Multiplying the accumulated gradients by this gives those of the mean loss.
+        stop_requested: An event handler on rank 0 has asked to stop.
+        applied: The update was already made during the backward pass.
+    """
+
+    loss: float | None
     factor: float
     stop_signal: int
-    asked_to_end: bool  # by an event handler on rank 0
+    stop_requested: bool
     extras: dict[str, float]
-    applied: bool = False  # the update was made during the backward pass
+    applied: bool = False
 
 
 @attrs.frozen(kw_only=True)
 class Learner:
-    """The task, model, optimizer and strategy of one stage, which take its steps."""
+    """Takes the steps of one stage, with its task, model, optimizer and strategy."""
 
     recipe: Recipe
     task: Task
@@ -54,17 +61,18 @@ class Learner:
             )
 
     def gradients(
-        self, data: StepData, progress: Progress, stop: StopRequest, asked_to_end: bool
+        self, data: StepData, progress: Progress, stop: StopRequest, stop_requested: bool
     ) -> Gradients:
         """Run this rank's micro-batches forward and backward, and combine the ranks' results.
 
-        The count of terms is known only at the end. So each sum is divided by an estimate, which
-        keeps half-precision gradients in range, and the optimizer corrects it at no cost.
+        The total number of loss terms is known only at the end. Each summed loss is therefore
+        divided by an estimate of it, which keeps half-precision gradients in range. The optimizer's
+        ``grad_factor`` corrects the difference.
         """
         job = self.strategy.job
         rank, world_size, device = job.rank, job.world_size, job.device
         self.strategy.begin_step()
-        sums, count, learns, applied = [], 0.0, False, False
+        sums, count, has_gradient, applied = [], 0.0, False, False
         extras: list[tuple[float, Mapping[str, Any]]] = []
         micro_batches = data.micro_batches or [MicroBatch(None, 0)]
         for number, (batch, samples) in enumerate(micro_batches):
@@ -81,7 +89,7 @@ class Learner:
                 count += terms
                 extras += [(terms, logged)] if logged else []
                 if total.requires_grad:
-                    loss, learns = total * (world_size / estimate), True
+                    loss, has_gradient = total * (world_size / estimate), True
             last = number + 1 == len(micro_batches)
             if last and loss is not None and self._may_update_in_backward(sums):
                 self.optimizer.minimize(loss, grad_factor=estimate / count)
@@ -89,24 +97,31 @@ class Learner:
             else:
                 self.strategy.backward(self.optimizer, loss, last=last)
 
-        own = [sum(map(float, sums)), count, learns, bool(extras), asked_to_end, stop.signal()]
+        own = [
+            sum(map(float, sums)),
+            count,
+            has_gradient,
+            bool(extras),
+            stop_requested,
+            stop.signal(),
+        ]
         by_rank = self.strategy.end_step(own)
-        loss_sum, count, learners, loggers, enders, _ = _totals(by_rank)
+        loss_sum, count, ranks_with_gradient, ranks_with_extras, stop_requests, _ = _totals(by_rank)
         stop_signal = int(max(numbers[-1] for numbers in by_rank))
         if not count:
-            return Gradients(None, 0.0, stop_signal, bool(enders), {})
-        if not learners and progress.step == progress.stage_first_step:
+            return Gradients(None, 0.0, stop_signal, bool(stop_requests), {})
+        if not ranks_with_gradient and progress.step == progress.stage_first_step:
             raise ConfigError(
                 f"The loss of {type(self.task).__name__} depends on no trainable parameter. "
                 "Unfreeze some, and do not detach the loss."
             )
-        means = _weighted_means(extras, job) if loggers else {}
+        means = _weighted_means(extras, job) if ranks_with_extras else {}
         return Gradients(
-            loss_sum / count, estimate / count, stop_signal, bool(enders), means, applied
+            loss_sum / count, estimate / count, stop_signal, bool(stop_requests), means, applied
         )
 
     def _may_update_in_backward(self, sums: list[Tensor]) -> bool:
-        """A loss that is not finite gets a plain backward pass, and changes nothing."""
+        """A non-finite loss gets a plain backward pass instead, so that no weight changes."""
         return self.recipe.train.update_in_backward and math.isfinite(sum(map(float, sums)))
 
     def update(self, gradients: Gradients, step: int, probe: Probe | None) -> dict[str, Any]:
@@ -131,7 +146,7 @@ class Learner:
         return logged
 
     def _after_step(self, step: int) -> None:
-        """Call the task's hook. Without one, nothing is spent on seeding it."""
+        """Call ``Task.after_step``. If the task does not override it, skip the seeding too."""
         if type(self.task).after_step is not Task.after_step:
             seed_all("after step", self.recipe.seed, step, device=self.strategy.device)
             with torch.no_grad():
@@ -155,7 +170,7 @@ class Learner:
 
 
 def _weighted_means(own: list[tuple[float, Mapping[str, Any]]], job: Job) -> dict[str, float]:
-    """The mean of each logged value over all micro-batches and ranks, weighted by their terms."""
+    """Average each logged value over micro-batches and ranks, weighted by their loss terms."""
     plain = [(name, terms, float(value)) for terms, logged in own for name, value in logged.items()]
     sums: dict[str, tuple[float, float]] = {}
     for by_one_rank in job.gather_objects(plain):

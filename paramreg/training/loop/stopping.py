@@ -1,4 +1,4 @@
-"""How a run ends early: by a signal, or because a rank has failed."""
+"""Stop a run cleanly on SIGINT or SIGTERM."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupted(TrainingError):
-    """A signal ended the run early, after ``step`` steps. With a run folder, they were saved."""
+    """A signal stopped the run after ``step`` steps. With a run folder, it can be resumed."""
 
     def __init__(self, message: str, signal: int = 0, step: int = 0) -> None:
         super().__init__(message)
@@ -29,13 +29,13 @@ class StopRequest:
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 
     def signal(self) -> int:
-        """The signal that came, or 0. A rank whose launcher was killed stops as on SIGTERM."""
+        """Return the signal received, or 0. The death of the launcher counts as SIGTERM."""
         if self._launcher is not None and os.getppid() != self._launcher:
             return signal.SIGTERM
         return self._signal
 
     def _handle(self, number: int, frame: object) -> None:
-        # When a job fails, the launcher sends SIGTERM to the rest, which can no longer save.
+        # When a job fails, the launcher sends SIGTERM to the other ranks, which can no longer save.
         if failure := self._job.first_error():
             raise PeerLost(failure)
         if number == self._signal == signal.SIGINT:

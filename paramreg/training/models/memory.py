@@ -26,7 +26,7 @@ class TooLarge(ConfigError):
 
 
 class LargeBuild(BaseException):
-    """Ends a build that has asked for over ``LARGE_BYTES``. No task should catch this."""
+    """Aborts a build that has requested over ``LARGE_BYTES``. Tasks should not catch this."""
 
 
 def limit(device: torch.device) -> float:
@@ -66,8 +66,8 @@ def stop_when_large() -> contextlib.AbstractContextManager:
 
 
 @contextlib.contextmanager
-def weights_within(most: float) -> Iterator[None]:
-    """Raise ``TooLarge`` as soon as the parameters made so far take more than ``most`` bytes."""
+def weights_within(max_bytes: float) -> Iterator[None]:
+    """Raise ``TooLarge`` as soon as the parameters created so far exceed ``max_bytes`` bytes."""
     seen: dict[int, nn.Parameter] = {}
     total = 0
 
@@ -76,10 +76,10 @@ def weights_within(most: float) -> Iterator[None]:
         if id(param) not in seen and not nn.parameter.is_lazy(param):
             seen[id(param)] = param
             total += param.nbytes
-        if total > most:
+        if total > max_bytes:
             raise TooLarge(
                 f"The model is too large: its weights alone take at least {_gigabytes(total)}, "
-                f"and there is {_gigabytes(most)} of memory. Make the model smaller."
+                f"and there is {_gigabytes(max_bytes)} of memory. Make the model smaller."
             )
 
     with register_module_parameter_registration_hook(count):

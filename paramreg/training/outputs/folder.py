@@ -22,13 +22,14 @@ CHECKPOINTS = "checkpoints"
 TASK_FILES = "task"
 TENSORBOARD = "tensorboard"
 LOCK = ".lock"
-# In the order of deleting: what says that a run is finished, then what says that it is ours.
+# In the order of deletion. The result goes first, since it marks a run as finished. The registry
+# goes last, since it marks the folder as written by paramreg.
 RUN_FILES = (RESULT, WEIGHTS, CHECKPOINTS, TASK_FILES, METRICS, TENSORBOARD, CLOCK, REGISTRY)
 
 
 @contextlib.contextmanager
 def lock(out: str | Path) -> Iterator[None]:
-    """Create the folder and keep other runs out. One thread may nest this. A kill frees it."""
+    """Create the folder and lock it. The lock is reentrant, and ends with the process."""
     with contextlib.ExitStack() as stack:
         try:
             Path(out).mkdir(parents=True, exist_ok=True)
@@ -46,14 +47,14 @@ def lock(out: str | Path) -> Iterator[None]:
 
 
 def holds_run(out: str | Path) -> bool:
-    """Whether starting afresh in this folder would overwrite something."""
+    """Whether starting a new run in this folder would overwrite something."""
     if Path(out, METRICS).exists() and Path(out, METRICS).stat().st_size:
         return True
     return any(Path(out, name).exists() for name in (WEIGHTS, RESULT, CHECKPOINTS, TASK_FILES))
 
 
-def refuse_strangers(out: Path) -> None:
-    """Refuse a folder in which the trainer's names, such as ``task``, are someone else's files."""
+def refuse_foreign_files(out: Path) -> None:
+    """Refuse a folder where another program wrote files with our names, such as ``task``."""
     is_ours = (out / REGISTRY).exists() or any((out / CHECKPOINTS).glob("step-*/manifest.json"))
     if holds_run(out) and not is_ours:
         found = list_names(name for name in RUN_FILES if (out / name).exists())
@@ -77,13 +78,13 @@ def naming_failures(path: Path) -> Iterator[None]:
     except OSError as error:
         raise CheckpointError(
             f"Could not write {path}: {error.strerror or error}. Earlier checkpoints are "
-            "untouched: mend the cause, then resume."
+            "untouched: fix the cause, then resume."
         ) from error
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path for a new file or folder, which is synced and then takes the name ``path``."""
+    """Yield a temporary path for a file or folder, then sync it and rename it to ``path``."""
     with naming_failures(path), files.replacing(path, only_writer=True) as partial:
         yield partial
 

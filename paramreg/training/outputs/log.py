@@ -1,23 +1,25 @@
-"""The record of each step: ``metrics.jsonl``, ``clock.jsonl``, and TensorBoard if asked for.
+"""Pass a run's events to its handlers, and write its logs.
 
-Times have a file of their own, so that a resumed run's ``metrics.jsonl`` equals an unbroken one's.
+The logs are ``metrics.jsonl``, ``clock.jsonl`` and optionally TensorBoard. Times have their own
+file, so that resuming a run does not change its ``metrics.jsonl``.
 """
 
 import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from paramreg.errors import import_extra
+from paramreg.training import events
 from paramreg.training.distributed import ranks
 from paramreg.training.outputs import folder
 
 
 def json_safe(value: Any) -> Any:
-    """Plain data for strict JSON: tensors become lists, and NaN and infinity become None."""
+    """Convert a value for strict JSON: tensors become lists, and NaN and infinity None."""
     if hasattr(value, "tolist"):  # a tensor, an array or a numpy scalar
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -28,7 +30,7 @@ def json_safe(value: Any) -> Any:
 
 
 def scalars(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Each number of a step's record, under a name such as "train/loss" or "eval/auc"."""
+    """Yield each number of a step's record, with a name such as "train/loss" or "eval/auc"."""
     for key, value in record.items():
         group, values = (key, value) if isinstance(value, dict) else ("train", {key: value})
         yield from ((f"{group}/{name}", x) for name, x in values.items() if x is not None)
@@ -93,7 +95,7 @@ class RunLog:
                     self._board.add_scalar(name, number, step)
 
     def sync(self) -> None:
-        """Put the lines on disk, so that no checkpoint is ahead of them."""
+        """Flush the logs to disk, so that no checkpoint is ahead of them."""
         self._metrics.sync()
         self._clock.sync()
         if self._board is not None:
@@ -104,3 +106,36 @@ class RunLog:
         self._clock.close()
         if self._board is not None:
             self._board.close()
+
+
+class Reporter:
+    """Calls the event handlers, on rank 0 only.
+
+    Attributes:
+        stop_reason: The message of the first ``StopTraining`` that a handler raised, if any.
+    """
+
+    def __init__(
+        self,
+        on_event: Callable[[events.Event], None] | None,
+        trackers: Iterable[events.Tracker] = (),
+    ) -> None:
+        self._trackers = list(trackers)
+        self._handlers = [*self._trackers, *([] if on_event is None else [on_event])]
+        self.stop_reason: str | None = None
+
+    def __call__(self, event: events.Event) -> None:
+        for handler in self._handlers if ranks.rank() == 0 else ():
+            try:
+                handler(event)
+            except events.StopTraining as stop:
+                self.stop_reason = self.stop_reason or str(stop) or "an event handler asked for it"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with contextlib.ExitStack() as stack:  # each is closed, even if another fails to
+            for tracker in self._trackers if ranks.rank() == 0 else ():
+                if hasattr(tracker, "close"):
+                    stack.callback(tracker.close)
