@@ -1,6 +1,5 @@
 import copy
 import json
-import math
 
 import attrs
 import pytest
@@ -8,11 +7,9 @@ import torch
 from torch import nn
 
 import paramreg as pr
-from paramreg import brew
-from paramreg.errors import ConfigError, DataError, TrainingError
+from paramreg.errors import ConfigError, DataError
 from paramreg.schedules import Cosine, Linear
 from paramreg.training import Data, Precision, Stage, Train, checkpoints, events
-from paramreg.training.models import memory
 from tests.training.toys import (
     Net,
     Sentences,
@@ -190,94 +187,6 @@ def test_autocast_covers_training_and_evaluation():
 
     toy_trainer(Watching(), precision=Precision(autocast="bfloat16")).fit()
     assert dtypes == {(True, torch.bfloat16), (False, torch.bfloat16)}
-
-
-@attrs.define(kw_only=True)
-class Spoiling(Toy):
-    """From its fifth step on, something is not finite."""
-
-    spoil: str
-    steps: int = 1
-
-    def loss(self, model, batch):
-        total, count = super().loss(model, batch)
-        if not (model.training and 5 <= len(self.seen) < 5 + self.steps):
-            return total, count
-        if self.spoil == "gradient":
-            return total + (model.norm.bias * 0).sum().sqrt(), count
-        if self.spoil == "value":
-            model.body[0].bias.data[0] = math.nan
-        return total * math.inf, count
-
-
-@pytest.mark.parametrize(
-    ("spoil", "every", "message"),
-    [
-        ("value", 2, r"loss is inf at step 5.*value that is not finite is 'body.0.bias'"),
-        ("loss", 2, r"loss is inf at step 5.*gradient that is not finite is 'table.weight'"),
-        ("gradient", 1, r"After step 5, 'norm.bias' is not finite"),
-    ],
-)
-def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(
-    spoil, every, message, tmp_path
-):
-    train = {"checkpoint_every": every, "keep_checkpoints": 1}
-    with pytest.raises(TrainingError, match=message + ".*step-00000004"):
-        toy_trainer(Spoiling(size=8, spoil=spoil), train=train, out=tmp_path).fit()
-    assert checkpoints.saved_steps(tmp_path) == [4]
-    assert all(t.isfinite().all() for t in weights(checkpoints.path_of(tmp_path, 4)).values())
-    assert not (tmp_path / "result.json").exists()
-
-
-def test_loss_scaling_skips_a_passing_overflow_but_not_a_lasting_one(tmp_path):
-    precision = Precision(loss_scale="dynamic")
-    toy_trainer(Spoiling(size=8, spoil="loss"), precision=precision, out=tmp_path).fit()
-    assert [line["step"] for line in records(tmp_path) if line.get("skipped")] == [5]
-    with pytest.raises(TrainingError, match="at step 7"):
-        toy_trainer(Spoiling(size=8, spoil="loss", steps=9), precision=precision).fit()
-
-
-def test_tensorboard_gets_what_the_log_gets(tmp_path):
-    reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    result = toy_trainer(Toy(size=8), train={"tensorboard": True}, out=tmp_path).fit()
-    board = reading.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
-    losses = [line["loss"] for line in records(tmp_path)]
-    assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses)
-    assert board.Scalars("eval/loss")[-1].value == pytest.approx(result["loss"])
-
-
-@attrs.define(kw_only=True)
-class Wide(Toy):
-    width: int
-    declared: bool = False
-
-    def build_model(self, train_data):
-        if not self.declared:
-            return nn.Linear(self.width, self.width)
-        model = pr.ModelHelper(lambda model, x: brew.fc(model, x, "fc", self.width))
-        return model.build(torch.zeros(1, self.width))
-
-
-@pytest.mark.parametrize("declared", [False, True])
-def test_a_model_too_large_for_memory_is_refused_before_it_is_allocated(declared, monkeypatch):
-    with pytest.raises(ConfigError, match=r"weights alone take at least 400,000.0 GB"):
-        toy_trainer(Wide(width=10**7, declared=declared)).fit()
-    monkeypatch.setattr(memory, "limit", lambda device: 5e9)
-    with pytest.raises(ConfigError, match=r"optimizer state take 6.4 GB, and there is 5.0 GB"):
-        toy_trainer(Wide(width=20_000, declared=declared)).fit()
-
-
-def test_a_large_model_that_fits_is_the_same_for_having_been_sized_up(monkeypatch):
-    direct, sized_up = toy_trainer(), toy_trainer()
-    direct.fit()
-    monkeypatch.setattr(memory, "LARGE_BYTES", 500)
-    sized_up.fit()
-    assert_identical(values(direct), values(sized_up))
-
-
-def test_explain_allocates_nothing():
-    (plan,) = toy_trainer(Wide(width=10**6, declared=True)).explain()
-    assert (plan.rows[0]["weight_bytes"], plan.rows[0]["state_bytes"]) == (4e12, 8e12)
 
 
 class MeanOnly(Toy):

@@ -99,7 +99,7 @@ def test_two_ranks(tmp_path):
     first, second = (json.loads((tmp_path / f"rank-{rank}.json").read_text()) for rank in (0, 1))
     assert sorted(first["seen"][:25] + second["seen"][:25]) == list(range(50))
     assert first["stopped"] == second["stopped"] == 17
-    assert "yields other samples on each rank" in first["divided"]
+    assert "yields different samples on each rank" in first["divided"]
     torch.testing.assert_close(
         *(weights(tmp_path / x) for x in ("whole", "resumed")), rtol=0, atol=0
     )

@@ -1,0 +1,39 @@
+"""The norms and hyperparameters that are logged."""
+
+import pytest
+import torch
+
+import paramreg as pr
+from paramreg.training import Precision
+from tests.training.toys import (
+    Toy,
+    records,
+    toy_trainer,
+)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_norms_are_those_of_the_mean_loss(tmp_path, sparse):
+    policies = [pr.Policy(tags="embedding", optimizer=pr.Adagrad(lr=0))]
+    trainer = toy_trainer(
+        Toy(sparse=sparse),
+        train={"steps": 1, "batch_size": 9, "accumulation": 2},
+        optimizer=pr.SGD(lr=0),
+        policies=policies,
+        precision=Precision(loss_scale=64),
+        out=tmp_path,
+    )
+    trainer.fit()
+    (line,), task, model = records(tmp_path), trainer.task, trainer.model
+    total, count = task.loss(
+        model, task.collate([task.dataset(None, "train")[i] for i in range(9)])
+    )
+    (total / count).backward()
+    named = dict(model.named_parameters())
+    grads = {k: 0 if p.grad is None else p.grad.to_dense().norm().item() for k, p in named.items()}
+    assert line["grad_norms"] == pytest.approx(grads, rel=1e-3)
+    assert line["weight_norms"] == pytest.approx(
+        {k: p.norm().item() for k, p in named.items()}, 1e-3
+    )
+    tables = torch.cat([named[f"{name}.weight"].flatten() for name in ("table", "rare", "unused")])
+    assert line["rule_weight_norms"]["adagrad"] == pytest.approx(tables.norm().item(), rel=1e-3)
