@@ -7,7 +7,7 @@ from paramreg.rules.expression import Expr, Operand, Per, as_number
 
 IntOperand: TypeAlias = "Int32 | int"
 
-DECODED = "decoded"  # a label that changes no value
+DECODED = "decoded"  # a label that only helps a backend to split its loops
 
 
 def _node(value: IntOperand) -> Expr:
@@ -17,7 +17,7 @@ def _node(value: IntOperand) -> Expr:
 
 
 class Int32:
-    """A signed 32-bit value whose arithmetic wraps around. ``>>`` shifts zeros in."""
+    """A signed 32-bit integer. Arithmetic wraps around, and ``>>`` is a logical shift."""
 
     def __init__(self, node: Expr) -> None:
         self.node = node
@@ -52,31 +52,40 @@ class Int32:
         return Int32(Expr("block_max", self.node, per=Per.BLOCK))
 
     def as_float(self) -> Expr:
-        """The float32 that has these bits."""
+        """Reinterpret the bits as a float32."""
         return Expr("from_bits", self.node)
 
     def as_decoded(self) -> Expr:
-        """``as_float``, marked as the end of some decoding, which a backend may do beforehand."""
+        """Like ``as_float``, but mark the result as a value that was decoded from memory."""
         return Expr("from_bits", self.node, label=DECODED)
 
     def to_float(self) -> Expr:
-        """The nearest real."""
+        """Convert the integer to the nearest float."""
         return Expr("to_float", self.node)
 
 
 def bits_of(value: Operand) -> Int32:
-    """The bits of a float32."""
+    """Reinterpret a float32 as an integer."""
     return Int32(Expr("bits", as_number(value)))
 
 
 def truncated(value: Expr) -> Int32:
-    """The whole part of a finite float32 that fits."""
+    """Round a float32 towards zero. The result is undefined unless it fits in an int32."""
     return Int32(Expr("to_int", value))
 
 
 def select(condition: Expr, a: IntOperand, b: IntOperand) -> Int32:
-    """``a`` where the condition holds, else ``b``."""
+    """Return ``a`` where the condition holds, and ``b`` elsewhere."""
     return Int32(Expr("where", condition, _node(a), _node(b)))
+
+
+def shortcut(general: Int32, fast: IntOperand, *conditions: Expr) -> Int32:
+    """Return ``general``, and record that the cheaper ``fast`` equals it under the conditions.
+
+    The conditions may assume that those of earlier shortcuts hold throughout the element's block.
+    ``kernels.fast_path`` builds a second kernel from the fast values.
+    """
+    return Int32(Expr("shortcut", general.node, _node(fast), *conditions, per=general.node.per))
 
 
 def constant(value: int) -> Int32:
@@ -84,10 +93,10 @@ def constant(value: int) -> Int32:
 
 
 def tensor_int(name: str) -> Int32:
-    """One of ``StepInputs.tensor_ints``: a value that the host gives for each tensor."""
+    """Return the integer that the host supplies for each tensor under this name."""
     return Int32(Expr("tensor_int", label=name, per=Per.TENSOR))
 
 
 def element_index() -> Int32:
-    """The low 32 bits of the element's row-major index in the full tensor."""
+    """Return the low 32 bits of the element's row-major index in the full tensor."""
     return Int32(Expr("index", per=Per.ELEMENT))

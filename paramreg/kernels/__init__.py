@@ -1,1 +1,1 @@
-"""Running a rule on a device: the traced program, and a backend for each kind of hardware."""
+"""The rule compiler: it traces a rule into kernels, and runs them on one of three backends."""

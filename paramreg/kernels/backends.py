@@ -17,7 +17,7 @@ NAMES = ("auto", "torch", "numba", "triton")
 
 
 class Backend(NamedTuple):
-    """What makes a launcher for dense gradients, and what makes one for sparse rows."""
+    """A backend's launcher factories, for dense gradients and for sparse ones."""
 
     name: str
     dense: Callable[[Stages, Sequence[Operands], torch.dtype], Launcher]
@@ -42,7 +42,7 @@ def check_backend(name: str, device: torch.device) -> None:
 
 
 def backend_for(name: str, device: torch.device) -> Backend:
-    """The backend for those tensors on ``device`` whose dtype and layout allow fusing."""
+    """Return the backend for the tensors on ``device`` that fused kernels can update."""
     if name in ("auto", "numba") and device.type == "cpu":
         from paramreg.kernels.cpu import launchers  # numba loads slowly
 

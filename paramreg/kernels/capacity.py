@@ -1,4 +1,4 @@
-"""Capacity masks: an element trains where a hash of its index is below a threshold.
+"""Capacity masks: an element is trained if a hash of its index is below a threshold.
 
 The hash is part of the checkpoint format, so it can never change.
 """
@@ -17,16 +17,16 @@ _BLOCK = 1 << 16
 
 
 def mask_key(seed: int, name: str) -> tuple[int, int]:
-    """The two 32-bit words that make a parameter's hash its own."""
+    """Return the two 32-bit keys that give each parameter a different hash."""
     digest = hashlib.blake2b(f"{seed}:{name}".encode(), digest_size=8).digest()
     return int.from_bytes(digest[:4], "little"), int.from_bytes(digest[4:], "little")
 
 
 def element_hash(index: Any, key0: Any, key1: Any) -> Any:
-    """Mix an index into 32 bits. It is an int, an int64 array or tensor, or a ``Int32``.
+    """Hash an index to 32 bits. It may be an int, an int64 array or tensor, or an ``Int32``.
 
-    Every line can be undone, so no two of 2**32 consecutive indices share a hash and a threshold
-    can select an exact count.
+    Every step is invertible, so no two of 2**32 consecutive indices share a hash. A threshold can
+    therefore select an exact number of elements.
     """
     x = (index + key0) & 0xFFFFFFFF
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
@@ -36,7 +36,7 @@ def element_hash(index: Any, key0: Any, key1: Any) -> Any:
 
 
 def mask(like: Tensor, key: Sequence[int], threshold: int, first_index: int = 0) -> Tensor:
-    """Which elements of a tensor, or of the shard that starts at ``first_index``, train."""
+    """Return which elements are trained, in a tensor or in the shard from ``first_index`` on."""
     active = torch.empty(like.numel(), dtype=torch.bool, device=like.device)
     start = first_index
     for block in active.split(16 * _BLOCK):
@@ -47,22 +47,22 @@ def mask(like: Tensor, key: Sequence[int], threshold: int, first_index: int = 0)
 
 
 def mask_inputs(keys: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarray]:
-    """What kernels need to mask tensors with these keys. They compare hashes as signed numbers."""
+    """Return the integers with which kernels compute the mask. They compare hashes as signed."""
     return {
         "key0": keys[:, 0],
         "key1": keys[:, 1],
-        "none_active": np.where(thresholds, 0, 0x7FFFFFFF),  # raises every hash above the last
+        "none_active": np.where(thresholds, 0, 0x7FFFFFFF),  # lifts every hash over the limit
         "last_active": np.maximum(thresholds - 1, 0) - (1 << 31),
     }
 
 
 def threshold_of(size: int, key: Sequence[int], ratio: float, min_count: int) -> int:
-    """The threshold of one full tensor."""
+    """Return the threshold for one full tensor."""
     return int(Thresholds([size], [key])(np.array([ratio]), np.array([min_count]))[0])
 
 
 class Thresholds:
-    """Turns ratios and floors into thresholds for a list of full tensors."""
+    """Computes the thresholds of several full tensors from their ratios and minimum counts."""
 
     def __init__(self, sizes: Sequence[int] | np.ndarray, keys: Sequence[Sequence[int]]) -> None:
         self._sizes, self._keys = np.array(sizes, np.int64), keys
@@ -72,8 +72,8 @@ class Thresholds:
     def __call__(self, ratios: np.ndarray, min_counts: np.ndarray) -> np.ndarray:
         by_ratio = (ratios * EVERY_HASH).astype(np.int64)
         by_ratio[min_counts >= self._sizes] = EVERY_HASH
-        # Finding a floor hashes the whole tensor. Where the ratio expects this many more elements
-        # than the floor, the chance that it selects too few is under exp(-128).
+        # Enforcing a minimum count hashes the whole tensor. That is skipped where the ratio is
+        # expected to select so many more elements that it falls short with a chance below e**-128.
         may_bind = (ratios * self._sizes < 2.0 * min_counts + 1024) & (by_ratio < EVERY_HASH)
         for i in np.flatnonzero(may_bind & (self._floor_counts != min_counts)).tolist():
             self._floors[i] = _threshold_for_count(self._sizes[i], self._keys[i], min_counts[i])
@@ -82,7 +82,7 @@ class Thresholds:
 
 
 def _threshold_for_count(size: int, key: Sequence[int], count: int) -> int:
-    """One more than the ``count``-th smallest hash, found without holding all of them."""
+    """Return one more than the ``count``-th smallest hash, without holding all the hashes."""
     if count == 0:
         return 0
     smallest, cut = np.empty(0, np.int64), math.inf

@@ -1,96 +1,98 @@
-"""Reading and writing narrow tensors outside a step, in slices. Writes round to nearest."""
+"""Reading and writing whole tensors in any storage format, outside an optimizer step.
+
+Writes round to nearest. The work is done in slices, so that temporary tensors stay small.
+"""
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from paramreg.kernels import formats
+from paramreg.formats import ROUND_TO_NEAREST, MasterFormat, StateFormat
 from paramreg.kernels.eager import Memory, evaluate
-from paramreg.kernels.kernel import BLOCK, GRAD, Buffer, Kernel
+from paramreg.kernels.fast_path import general_only
+from paramreg.kernels.kernel import GRAD, Buffer, Kernel
 from paramreg.kernels.launcher import Operands, StepInputs
-from paramreg.kernels.layout import ENDS_SUFFIX, StateField
-from paramreg.kernels.program import MASTER, PARAM, Storage
-from paramreg.rules.expression import Per
+from paramreg.kernels.layout import StateField
+from paramreg.kernels.storage import MASTER, PARAM, Storage
+from paramreg.rules.expression import Expr, Per
 
-_ELEMENTS_AT_ONCE = 1 << 16
+# On a CPU, a slice's temporaries should stay in the cache. On an accelerator, every operation is a
+# kernel launch, so slices must be large enough to hide it. These take about 200 MB of temporaries.
+_CPU_SLICE, _ACCELERATOR_SLICE = 1 << 16, 1 << 23
 _VALUE = Buffer(GRAD.place, Per.ELEMENT, torch.float32)
 
 
-def read_master(master: str, param: Tensor, stored: Tensor | None) -> Tensor:
-    """The float32 values of a half parameter and its master, as a new tensor."""
+class _Converter(NamedTuple):
+    storage: Storage
+    read: Kernel
+    write: Kernel
+
+    @classmethod
+    def of(cls, storage: Storage, decoded: Expr, encoded: Mapping[Buffer, Expr]) -> "_Converter":
+        kernels = (Kernel(torch.float32, stores) for stores in ({_VALUE: decoded}, encoded))
+        return cls(storage, *map(general_only, kernels))
+
+
+def read_master(master: MasterFormat, param: Tensor, stored: Tensor) -> Tensor:
+    """Return the full values of a half-precision parameter and its master, in a new tensor."""
     value = torch.empty_like(param, dtype=torch.float32)
-    storage, read, _ = _master_kernels(param.dtype, master)
-    _run(read, storage, value, {PARAM: param, MASTER: stored})
+    storage, read, _ = _master_converter(master, param.dtype)
+    _run(read, value, storage.as_buffers({PARAM: param, MASTER: stored}), row_dims=1)
     return value
 
 
-def write_master(master: str, param: Tensor, stored: Tensor | None, value: Tensor) -> None:
-    """Store values in a half parameter and its master."""
-    storage, _, write = _master_kernels(param.dtype, master)
-    _run(write, storage, value, {PARAM: param, MASTER: stored})
+def write_master(master: MasterFormat, param: Tensor, stored: Tensor, value: Tensor) -> None:
+    """Store values in a half-precision parameter and its master."""
+    storage, _, write = _master_converter(master, param.dtype)
+    _run(write, value, storage.as_buffers({PARAM: param, MASTER: stored}), row_dims=1)
 
 
-def read_state(stored: Tensor, ends: Tensor | None = None) -> Tensor:
-    """The values of state: ``stored`` itself, unless it holds the codes of blocks with ``ends``."""
-    if ends is None:
-        return stored
-    value = torch.empty(stored.shape, dtype=torch.float32, device=stored.device)
-    storage, read, _ = _code_kernels()
-    _run(read, storage, value, {"": stored, ENDS_SUFFIX: ends})
+def read_state(state_format: StateFormat, parts: Sequence[Tensor]) -> Tensor:
+    """Return the values of some state. If its format holds floats, this is the tensor itself."""
+    if state_format.holds_floats:
+        return parts[0]
+    value = torch.empty(parts[0].shape, dtype=torch.float32, device=parts[0].device)
+    storage, read, _ = _state_converter(state_format)
+    tensors = dict(zip(state_format.keys(""), parts, strict=True))
+    _run(read, value, storage.as_buffers(tensors), row_dims=parts[-1].ndim - 1)
     return value
 
 
-def write_state(stored: Tensor, ends: Tensor | None, value: Tensor) -> None:
-    """Store values as state of any format."""
-    if ends is None:
-        stored.copy_(value)
-    else:
-        storage, _, write = _code_kernels()
-        _run(write, storage, value.expand(stored.shape), {"": stored, ENDS_SUFFIX: ends})
-
-
-def are_ends_of(codes: Tensor, ends: object) -> bool:
-    """Whether ``ends`` has a value for each block of some division of ``codes`` into rows."""
-    if not (isinstance(ends, Tensor) and ends.dtype == torch.int32 and ends.ndim):
-        return False
-    width = math.prod(codes.shape[ends.ndim - 1 :])
-    return ends.shape == (*codes.shape[: ends.ndim - 1], -(-width // BLOCK))
+def write_state(state_format: StateFormat, parts: Sequence[Tensor], value: Tensor) -> None:
+    """Store values, which are broadcast to the state's shape, in the tensors of a format."""
+    if state_format.holds_floats:
+        parts[0].copy_(value)
+        return
+    storage, _, write = _state_converter(state_format)
+    buffers = storage.as_buffers(dict(zip(state_format.keys(""), parts, strict=True)))
+    _run(write, value.expand(parts[0].shape), buffers, row_dims=parts[-1].ndim - 1)
 
 
 @functools.cache
-def _master_kernels(dtype: torch.dtype, master: str) -> tuple[Storage, Kernel, Kernel]:
+def _master_converter(master: MasterFormat, dtype: torch.dtype) -> _Converter:
     storage = Storage(dtype, master, ())
-    stores = storage.write_value(_VALUE.load(), formats.NEAREST)
-    return (
-        storage,
-        Kernel(storage.compute_dtype, {_VALUE: storage.read_value()}),
-        Kernel(storage.compute_dtype, stores),
-    )
+    encoded = storage.write_value(_VALUE.load(), ROUND_TO_NEAREST)
+    return _Converter.of(storage, storage.read_value(), encoded)
 
 
 @functools.cache
-def _code_kernels() -> tuple[Storage, Kernel, Kernel]:
-    field = StateField("", "", Per.ELEMENT, 8, (), 0.0)
+def _state_converter(state_format: StateFormat) -> _Converter:
+    field = StateField("", "", Per.ELEMENT, state_format, (), 0.0)
     storage = Storage(torch.float32, None, (field,))
-    read = Kernel(storage.compute_dtype, {_VALUE: storage.read_state(field)})
-    write = Kernel(
-        storage.compute_dtype, storage.write_state(field, _VALUE.load(), formats.NEAREST)
-    )
-    return storage, read, write
+    encoded = storage.write_state(field, _VALUE.load(), ROUND_TO_NEAREST)
+    return _Converter.of(storage, storage.read_state(field), encoded)
 
 
-def _run(
-    kernel: Kernel, storage: Storage, value: Tensor, tensors: Mapping[str, Tensor | None]
-) -> None:
+def _run(kernel: Kernel, value: Tensor, buffers: Mapping[int, Tensor], row_dims: int) -> None:
+    """Run a kernel on tensors whose first ``row_dims`` dimensions count the rows."""
     if value.is_meta or not value.numel():
         return
-    ends = tensors.get(ENDS_SUFFIX)
-    row_dims = 1 if ends is None else ends.ndim - 1
-    buffers = {_VALUE.place: value} | as_buffers(storage, tensors)
+    buffers = {_VALUE.place: value, **buffers}
     inputs = StepInputs(np.zeros((1, 0)), np.zeros(1, np.int64), {}, torch.zeros(1, 0))
     for part in _slices(buffers) if row_dims else [buffers]:
         elements = part[_VALUE.place]
@@ -98,14 +100,10 @@ def _run(
         evaluate(kernel, Memory(kernel, Operands("", elements, part, view, 0, 0), {}), inputs, 0)
 
 
-def as_buffers(storage: Storage, tensors: Mapping[str, Tensor | None]) -> dict[int, Tensor]:
-    """The tensors by their places in ``storage``, each viewed in its buffer's dtype."""
-    found = ((storage.buffers[k], t) for k, t in tensors.items() if t is not None)
-    return {b.place: t.view(b.dtype) if b.holds_ints and b.dtype else t for b, t in found}
-
-
-def _slices(buffers: Mapping[int, Tensor]) -> Iterator[dict[int, Tensor]]:
+def _slices(buffers: Mapping[int, Tensor]) -> Iterator[Mapping[int, Tensor]]:
+    """Split all the buffers alike along their first dimension."""
     tensors = [torch.atleast_1d(tensor) for tensor in buffers.values()]
-    rows = max(1, _ELEMENTS_AT_ONCE // tensors[0][0].numel())
+    elements = _CPU_SLICE if tensors[0].is_cpu else _ACCELERATOR_SLICE
+    rows = max(1, elements // tensors[0][0].numel())
     for parts in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
         yield dict(zip(buffers, parts, strict=True))

@@ -1,4 +1,4 @@
-"""The ``torch`` backend: a kernel as operations on whole tensors, for any device and layout."""
+"""The ``torch`` backend: runs a kernel as torch operations, on any device and memory layout."""
 
 import math
 import operator
@@ -33,7 +33,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
 
 
 class EagerLauncher(Launcher):
-    """Dense gradients, a tensor at a time."""
+    """Updates parameters with dense gradients, one tensor at a time."""
 
     def run(self, kernel: Kernel, inputs: StepInputs) -> None:
         for index in np.flatnonzero(self.working_on(inputs)).tolist():
@@ -45,7 +45,7 @@ class EagerLauncher(Launcher):
 
 
 class EagerRowLauncher(EagerLauncher):
-    """Sparse gradients: gather the touched rows, update them, and scatter them back."""
+    """Gathers the rows that a sparse gradient touches, updates them, and scatters them back."""
 
     def take_gradients(self, grads: Sequence[SparseGradient | None]) -> None:
         pairs = zip(self.operands, grads, strict=True)
@@ -56,7 +56,7 @@ class EagerRowLauncher(EagerLauncher):
 
 
 def summed_rows(operands: Operands, rows: SparseGradient) -> SparseGradient:
-    """The same gradient with each row once."""
+    """Return the same gradient with the entries of each row summed into one."""
     operands.check_rows(rows)
     shape = (math.prod(operands.param.shape[:1]), rows.values.shape[1])
     entries = rows.indices[None], rows.expanded()
@@ -70,7 +70,7 @@ class Memory:
     """One parameter's buffers, in shapes that broadcast against each other.
 
     Attributes:
-        shape: That of a value for each element: ``(matrices, rows, columns)`` if rows matter.
+        shape: The shape of per-element values. It is ``(matrices, rows, columns)`` if rows matter.
     """
 
     def __init__(self, kernel: Kernel, operands: Operands, more: dict[int, Any]) -> None:
@@ -94,13 +94,13 @@ class Memory:
         target.copy_(value.expand(self.shape_at(buffer.per)).reshape(target.shape))
 
     def indices(self) -> Tensor:
-        """Each element's index among the local ones."""
+        """Return the index of each element within the local shard."""
         count, device = math.prod(self.shape), self.operands.param.device
         return torch.arange(count, device=device).view(self.shape)
 
 
 class _TouchedRows(Memory):
-    """Some rows of a parameter, as one matrix."""
+    """The touched rows of a parameter, seen as one matrix."""
 
     def __init__(self, kernel: Kernel, operands: Operands, grad: SparseGradient) -> None:
         super().__init__(kernel, operands, {})
@@ -123,7 +123,7 @@ class _TouchedRows(Memory):
 
 
 def evaluate(kernel: Kernel, memory: Memory, inputs: StepInputs, index: int) -> None:
-    """Run a kernel on the tensor that is number ``index`` in ``inputs``."""
+    """Run a kernel on one tensor, whose position in ``inputs`` is ``index``."""
     value_of, wide = _Evaluation(kernel, memory, inputs, index), inputs.totals.dtype
     for total, node in kernel.totals.items():
         inputs.totals[index, total.position] = _total(total, value_of.elements(node), wide)
@@ -154,12 +154,12 @@ def _total(total: Total, elements: Tensor, wide: torch.dtype) -> Tensor | float:
 class _Evaluation:
     """Evaluates nodes on demand, and frees each temporary after its last use.
 
-    The host's numbers are 0-d CPU tensors, which torch mixes with tensors of any device. A choice
-    between branches on such a number computes only the branch taken.
+    The host's numbers are 0-d CPU tensors, which torch can combine with tensors on any device. A
+    ``where`` whose condition is such a number computes only the branch that it takes.
     """
 
     def __init__(self, kernel: Kernel, memory: Memory, inputs: StepInputs, index: int) -> None:
-        self._real, self._memory, self._inputs, self._index = (
+        self._dtype, self._memory, self._inputs, self._index = (
             kernel.compute_dtype,
             memory,
             inputs,
@@ -176,7 +176,7 @@ class _Evaluation:
         return self._values[node] if self._uses[node] else self._values.pop(node)
 
     def elements(self, node: Expr) -> Tensor:
-        """The node's value for every element."""
+        """Return the node's value, broadcast to every element."""
         value = self._argument(node, Per.ELEMENT).to(self._memory.operands.param.device)
         return value.expand(self._memory.shape)
 
@@ -197,9 +197,9 @@ class _Evaluation:
             return blocks.amin(-1) if node.op == "block_min" else blocks.amax(-1)
         value = self._argument(first, node.per)
         if node.op == "to_float":
-            return value.to(self._real)
+            return value.to(self._dtype)
         if node.op == "rounded":
-            return value.to(node.label).to(self._real)
+            return value.to(node.label).to(self._dtype)
         if node.op == "where" and value.ndim == 0 and value.is_cpu:
             return self._argument(others[0] if value else others[1], node.per)
         return _OPERATIONS[node.op](value, *(self._argument(x, node.per) for x in others))
@@ -222,9 +222,9 @@ class _Evaluation:
                 value = float(inputs.scalars[inputs.scalar_rows[index], label])
             case "factor":
                 value = inputs.factor
-        is_word = node.op in ("index", "tensor_int", "int_constant")
-        is_word = is_word or (node.op == "load" and label.holds_ints)
-        dtype = torch.int32 if is_word else self._real
+        is_int = node.op in ("index", "tensor_int", "int_constant")
+        is_int = is_int or (node.op == "load" and label.holds_ints)
+        dtype = torch.int32 if is_int else self._dtype
         if isinstance(value, Tensor):
             return value.to(dtype)
         return torch.tensor(value, dtype=dtype, device="cpu")

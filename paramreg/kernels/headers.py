@@ -1,7 +1,7 @@
-"""Reading where many tensors are and how they are laid out, in one compiled loop.
+"""Reading the addresses, dtypes and strides of many tensors in one compiled loop.
 
-Asking each tensor from Python costs more than updating it when tensors are small. DLPack's C
-exchange interface answers the same questions without making a Python object.
+For small tensors, reading these attributes from Python costs more than the update itself. DLPack's
+C exchange interface gives the same answers without creating Python objects.
 """
 
 import ctypes
@@ -15,14 +15,14 @@ import torch
 
 ADDRESS, DTYPE, LAYOUT = range(3)
 _DLPACK_MAJOR_VERSION = 1
-_EXPORT_ENTRY = 5  # DLPackExchangeAPI.dltensor_from_py_object_no_sync, in words
+_EXPORT_ENTRY = 5  # the index of DLPackExchangeAPI.dltensor_from_py_object_no_sync
 
 
 def read_headers(tensors: list[Any]) -> np.ndarray | None:
-    """A row of ``ADDRESS``, ``DTYPE`` and ``LAYOUT`` for each tensor, and of zeros for each None.
+    """Return the ``ADDRESS``, ``DTYPE`` and ``LAYOUT`` of each tensor, or zeros for a None.
 
     The layout is a 64-bit hash of the device, shape and strides. Returns None if some tensor has
-    no plain memory, or if torch lacks the interface.
+    no memory of its own, or if torch lacks the interface.
     """
     reader = _reader()
     if reader is None:
@@ -51,7 +51,7 @@ def _reader() -> tuple[Callable[[int, int], None], int, int] | None:
     from paramreg.kernels.cpu import compiler, export  # numba loads slowly
 
     kernel = compiler.compile_function(export.export_each)
-    # This kind of call keeps the interpreter's lock, and raises an error that the export has set.
+    # PYFUNCTYPE holds the GIL during the call, and raises any exception that the export has set.
     read: Any = ctypes.PYFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(kernel.address)
     read.kernel = kernel
     get_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value

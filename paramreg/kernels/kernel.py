@@ -1,17 +1,17 @@
-"""A kernel, as the compiler hands it to a backend: one trip over each tensor's memory.
+"""The kernel, which is what the compiler hands to a backend: one pass over each tensor's memory.
 
-Its values are floats, conditions and signed 32-bit
-integers. A backend gives meaning to the arithmetic of ``rules.ops`` (``add sub mul div neg abs
-sqrt exp log log1p tanh atan2 lt le eq ne and or not where``), to that of ``formats.int32``, and to:
+A kernel is a graph of values. Each is a float in ``Kernel.compute_dtype``, a condition or an int32.
+A backend implements the arithmetic of ``rules.ops`` (``add sub mul div neg abs sqrt exp log log1p
+tanh atan2 lt le eq ne and or not where``), that of ``formats.int32``, and these operations:
 
-    load            the value in the label's ``Buffer``: a sign-extended word if it holds integers
+    load            the value in the label's ``Buffer``; integers are sign-extended to int32
     constant        the label
     scalar          the number at the label's position in the tensor's row of ``StepInputs.scalars``
     factor          ``StepInputs.factor``
-    reduced         the label's total in ``StepInputs.totals``, made a norm or a mean in float64
+    reduced         the label's entry of ``StepInputs.totals``, made a norm or a mean in float64
     rounded         the argument, rounded to the label's dtype and widened again
-    row_mean        the argument's mean over the row
-    block_min/max   the argument's least or greatest over the block
+    row_mean        the mean of the argument over the row
+    block_min/max   the minimum or maximum of the argument over the block
 """
 
 import functools
@@ -21,19 +21,19 @@ from typing import Literal, NamedTuple
 import attrs
 import torch
 
+from paramreg.formats import BLOCK as BLOCK
 from paramreg.rules.expression import Expr, Per, in_order
 
-BLOCK = 128  # elements, counted from the start of each row
 BLOCK_REDUCTIONS = ("block_min", "block_max")
 
 
 class Buffer(NamedTuple):
-    """Memory that each tensor of a launch has its own of.
+    """One of the arrays that a kernel uses for each parameter, such as its gradient or a moment.
 
     Attributes:
-        place: Its position among a tensor's buffers.
-        per: What has one value in it.
-        dtype: The dtype of its values. The gradient's is None here, since the launcher decides it.
+        place: Its position among the parameter's buffers.
+        per: What it holds one value for.
+        dtype: The dtype of its values. It is None for the gradient, whose launcher decides it.
     """
 
     place: int
@@ -59,7 +59,7 @@ GRAD = Buffer(0, Per.ELEMENT, None)
 class Total(NamedTuple):
     """A reduction over a tensor, at ``position`` in its row of ``StepInputs.totals``.
 
-    What is kept there is a float64 sum (of squares, for a norm) or the maximum, NaN if any is.
+    The entry is a float64 sum (of squares, for a norm) or a maximum. A NaN makes the maximum NaN.
     """
 
     position: int
@@ -68,15 +68,18 @@ class Total(NamedTuple):
 
 @attrs.frozen(eq=False)
 class Kernel:
-    """What to write and what to add up. Every load sees memory as it was before any store.
+    """The values to store and to reduce. Every load sees memory as it was before any store.
 
     Attributes:
-        compute_dtype: The dtype of the arithmetic.
-        stores: The new value of each buffer. A real is rounded to nearest, and a word truncated.
+        compute_dtype: The dtype of the floating-point arithmetic.
+        stores: The new value of each buffer. Floats are rounded to nearest, and integers truncated.
         totals: The values to reduce over the tensor.
-        column_sums: The values to add up along each column, into zeroed float64 buffers.
-        over: Instead of elements, a kernel may run once for each column of each matrix, or once
-            for each tensor. It then sees its buffers of that level as ``Per.ELEMENT``.
+        column_sums: The values to sum along each column, into float64 buffers that start at zero.
+        over: What the kernel runs once for: each element, each column of each matrix, or each
+            tensor. It sees the buffers that have one value for each of those as ``Per.ELEMENT``.
+        fast: A cheaper kernel that a backend may run instead on any set of whole blocks, provided
+            that all of ``fast.requires`` hold there. It then gives the same results.
+        requires: The conditions, for each element or each block, under which this kernel is valid.
     """
 
     compute_dtype: torch.dtype
@@ -84,24 +87,28 @@ class Kernel:
     totals: Mapping[Total, Expr] = attrs.field(factory=dict)
     column_sums: Mapping[Buffer, Expr] = attrs.field(factory=dict)
     over: Per = Per.ELEMENT
+    fast: "Kernel | None" = None
+    requires: tuple[Expr, ...] = ()
 
     @property
     def results(self) -> list[Expr]:
-        return [*self.stores.values(), *self.totals.values(), *self.column_sums.values()]
+        outputs = self.stores, self.totals, self.column_sums
+        return [*(value for each in outputs for value in each.values()), *self.requires]
 
     def with_results(self, results: Iterable[Expr]) -> "Kernel":
-        """A copy with other values, given in the order of ``results``."""
+        """Return a copy with other values, given in the order of ``results``. It keeps ``fast``."""
         values = iter(results)
         return attrs.evolve(
             self,
             stores={buffer: next(values) for buffer in self.stores},
             totals={total: next(values) for total in self.totals},
             column_sums={buffer: next(values) for buffer in self.column_sums},
+            requires=tuple(next(values) for _ in self.requires),
         )
 
     @functools.cached_property
     def nodes(self) -> list[Expr]:
-        """Every value, arguments first."""
+        """Every value in the graph, each after its arguments."""
         return in_order(self.results)
 
     @functools.cached_property
@@ -112,7 +119,7 @@ class Kernel:
 
     @functools.cached_property
     def by_rows(self) -> bool:
-        """Whether it needs to know where rows begin. If not, any run of elements is a task."""
+        """Whether it needs to know where rows begin. If not, any run of elements will do."""
         levels = {node.per for node in self.nodes} | {
             b.per for b in (*self.stores, *self.column_sums)
         }
@@ -125,6 +132,6 @@ class Kernel:
 
 
 @functools.cache
-def gradient_norm(real: torch.dtype) -> Kernel:
-    """The kernel that puts each gradient's sum of squares at position 0 of the totals."""
-    return Kernel(real, totals={Total(0, "norm"): GRAD.load()})
+def gradient_norm(compute_dtype: torch.dtype) -> Kernel:
+    """Return the kernel that puts each gradient's sum of squares at position 0 of the totals."""
+    return Kernel(compute_dtype, totals={Total(0, "norm"): GRAD.load()})

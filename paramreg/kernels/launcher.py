@@ -16,17 +16,17 @@ from paramreg.kernels.stages import Stages
 
 
 def sum_dtype(device: torch.device) -> torch.dtype:
-    """The widest dtype that the device has, for totals."""
+    """Return the widest floating-point dtype that the device supports, for totals."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
 @attrs.frozen(eq=False)
 class Operands:
-    """One parameter's tensors on this rank: plain, real and detached.
+    """One parameter's local tensors. They are detached, not complex, and not subclasses.
 
     Attributes:
-        name: The parameter's, for messages.
-        param: Its local elements.
+        name: The parameter's name, for error messages.
+        param: The parameter's local elements.
         buffers: The tensor behind each ``Buffer.place``, in that buffer's dtype.
         view: The ``(matrices, rows, columns)`` of the local elements.
         first_index: The row-major index, in the full tensor, of the first local element.
@@ -41,7 +41,7 @@ class Operands:
     full_size: int
 
     def check_rows(self, rows: "SparseGradient") -> None:
-        """Raise if an index names no row of the parameter."""
+        """Raise if the gradient has an index that is out of range."""
         if rows.in_range:
             return
         indices, height = rows.indices, math.prod(self.param.shape[:1])
@@ -55,18 +55,18 @@ class Operands:
 class SparseGradient(NamedTuple):
     """A sparse gradient: row ``indices[i]`` gets ``weights[i] * values[sources[i]]``.
 
-    Indices may repeat. ``values`` is a contiguous matrix; it and ``weights`` have the compute
-    dtype, the others int64. Without ``sources`` entry ``i`` takes ``values[i]``.
+    Indices may repeat. ``values`` is a contiguous matrix. It and ``weights`` have the compute
+    dtype, and the other tensors are int64. Without ``sources``, entry ``i`` takes ``values[i]``.
     """
 
     indices: Tensor
     values: Tensor
     sources: Tensor | None = None
     weights: Tensor | None = None
-    in_range: bool = False  # known already, so that a GPU need not be waited for
+    in_range: bool = False  # the indices were already checked, so no device sync is needed
 
     def expanded(self) -> Tensor:
-        """A row of values for each index."""
+        """Return one weighted row of values for each index."""
         values = self.values if self.sources is None else self.values[self.sources]
         return values if self.weights is None else values * self.weights[:, None]
 
@@ -76,15 +76,15 @@ class StepInputs:
     """The numbers and temporary memory of one step, for the tensors of a launcher.
 
     Attributes:
-        scalars: float64, a row for each distinct rule and step count.
-        scalar_rows: int64, each tensor's row of ``scalars``.
-        tensor_ints: int64 arrays by name, a value for each tensor, of which the low 32 bits count.
-        totals: float64, on the device, a row for each tensor. Kernels write their totals here.
-        factor: On all gradients. A 0-d tensor where the host must not wait for the device; NaN in
-            it means that the step is skipped, and then kernels must store nothing.
-        temporaries: By ``Buffer.place``, a tensor for each chosen parameter and else None. Those
-            with a value for each element are laid out like their parameters.
-        chosen: Which tensors to work on, of those that have a gradient; None for all.
+        scalars: A float64 row of hyperparameters for each distinct rule and step count.
+        scalar_rows: The index of each tensor's row in ``scalars``.
+        tensor_ints: By name, an int64 array with a value for each tensor. The low 32 bits are used.
+        totals: A float64 row for each tensor, on the device, into which kernels write their totals.
+        factor: What all gradients are multiplied by. It is a 0-d tensor where the host must not
+            wait for the device. If that is NaN, the step is skipped and kernels must store nothing.
+        temporaries: By ``Buffer.place``, a tensor for each chosen parameter and None for the
+            others. Those with a value for each element have the strides of their parameters.
+        chosen: Which of the tensors that have a gradient to work on. None means all of them.
     """
 
     scalars: np.ndarray
@@ -99,9 +99,9 @@ class StepInputs:
 class Launcher(ABC):
     """Runs the kernels of ``stages`` on many tensors of one device, with gradients of one dtype.
 
-    A backend has two kinds. One takes dense gradients. The other takes sparse ones, visits only
-    those, and gets no kernel with columns or matrix stages. Whatever can fail, compiling
-    included, must fail in the constructor or while gradients are taken.
+    A backend has one launcher for dense gradients and one for sparse gradients. The sparse one
+    visits only the touched rows, and is never given kernels with columns or matrix stages. Anything
+    that can fail, including compilation, must fail in the constructor or in ``take_gradients``.
 
     Attributes:
         present: Which tensors have a gradient now.
@@ -113,11 +113,11 @@ class Launcher(ABC):
         self.present = np.zeros(len(operands), np.bool_)
 
     def take_gradients(self, grads: Sequence[Any]) -> None:
-        """Hold a gradient for each tensor, or None to leave it alone."""
+        """Take a gradient for each tensor. None leaves that tensor alone."""
         self.grads, self.present = grads, np.array([grad is not None for grad in grads])
 
     def take_if_plain(self, grads: list[Any]) -> bool:
-        """A shortcut for the usual step: take these ``p.grad`` if none needs any preparing."""
+        """Take these ``p.grad`` tensors and return True, if all can be used just as they are."""
         return False
 
     def release_gradients(self) -> None:
@@ -125,14 +125,14 @@ class Launcher(ABC):
         self.grads = ()
 
     def working_on(self, inputs: StepInputs) -> np.ndarray:
-        """Which tensors a kernel runs on."""
+        """Return which tensors a kernel runs on."""
         return self.present if inputs.chosen is None else self.present & inputs.chosen
 
     @abstractmethod
     def run(self, kernel: Kernel, inputs: StepInputs) -> None:
-        """Run one kernel. It sets its totals of the tensors that it works on, and of no others."""
+        """Run one kernel. It writes the totals of only those tensors that it works on."""
 
     def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
-        """Run kernels between which nothing else has to happen."""
+        """Run consecutive kernels that need no other stage between them."""
         for kernel in kernels:
             self.run(kernel, inputs)

@@ -1,6 +1,6 @@
-"""What a rule keeps for one parameter, and how that is stored.
+"""Which tensors a rule keeps for one parameter, and in which formats.
 
-Allocation, kernels, saving, sharding and the figures for memory all read this one description.
+Allocation, kernels, checkpoints, sharding and memory estimates all read this one description.
 """
 
 import functools
@@ -12,28 +12,31 @@ import attrs
 import torch
 
 from paramreg.errors import ConfigError
-from paramreg.kernels.formats import EXTRA_DTYPES
-from paramreg.kernels.kernel import BLOCK
+from paramreg.formats import (
+    BLOCK,
+    FULL_PRECISION,
+    MASTER_FORMATS,
+    MASTER_KEYS,
+    STATE_FORMATS,
+    MasterFormat,
+    StateFormat,
+)
+from paramreg.formats import HALF_DTYPES as HALF_DTYPES
 from paramreg.rules import Rule, State
 from paramreg.rules.base import common, state_of
 from paramreg.rules.expression import Per
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
-ENDS_SUFFIX = "_ends"  # of the key under which 8-bit state keeps its blocks' ends
-
-_TAKEN_KEYS = ("step", "master", "master_extra")
-_FEWEST_NARROW_ELEMENTS = 4096
-_SHORTEST_CODED_ROW = 8  # on shorter rows, the ends take most of what 8 bits would save
-_NARROW_DTYPES = {16: torch.bfloat16, 8: torch.int8}
+_RESERVED_KEYS = ("step", *MASTER_KEYS)
+_MIN_NARROW_ELEMENTS = 4096  # smaller tensors keep their state in full precision
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of the arithmetic, and of full-precision state, for a parameter of this dtype."""
+    """Return the dtype of the arithmetic, and of full-precision state, for a parameter's dtype."""
     return torch.promote_types(dtype, torch.float32)
 
 
 class StoredTensor(NamedTuple):
-    """A tensor in ``optimizer.state``. With ``by_rows``, it is sharded as its parameter is."""
+    """A tensor in ``optimizer.state``. If ``by_rows`` is set, it is sharded like its parameter."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -44,13 +47,13 @@ class StoredTensor(NamedTuple):
 class StateField:
     """One ``State`` of a rule or modifier, under the key ``prefix + name``.
 
-    ``per`` is None for state that only matrix stages use. ``bits`` is 32 unless it is narrow.
+    ``per`` is None for state that only matrix stages use. ``first`` is the initial value.
     """
 
     prefix: str
     name: str
     per: Per | None
-    bits: int
+    format: StateFormat
     shape: tuple[int, ...]
     first: float | str
 
@@ -58,23 +61,28 @@ class StateField:
     def key(self) -> str:
         return self.prefix + self.name
 
+    @property
+    def keys(self) -> list[str]:
+        """The keys of all the tensors that store it."""
+        return self.format.keys(self.key)
+
 
 @attrs.frozen(cache_hash=True)
 class StateLayout:
-    """The storage of one parameter under one rule.
+    """How one parameter's master and state are stored under one rule.
 
     Attributes:
-        shape: The full parameter's.
-        dtype: The parameter's.
-        view: The rule's ``(matrices, rows, columns)``.
-        master: The format of the master; None unless the parameter is half.
-        fields: The declared state.
+        shape: The shape of the full, unsharded parameter.
+        dtype: The parameter's dtype.
+        view: The rule's ``matrix_view``, as ``(matrices, rows, columns)``.
+        master: The format of the master, or None if the parameter is not half precision.
+        fields: The state that the rule and its modifiers declare.
     """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     view: tuple[int, int, int]
-    master: str | None
+    master: MasterFormat | None
     fields: tuple[StateField, ...] = ()
 
     @functools.cached_property
@@ -87,17 +95,17 @@ class StateLayout:
                 return leading
         raise ConfigError(
             f"matrix_view gives {self.view} for the shape {self.shape}. Its columns must be the "
-            "last dimensions, and its matrices and rows the others."
+            "last dimensions, and its matrices and rows must be the other dimensions."
         )
 
     @functools.cached_property
     def stack_shape(self) -> tuple[int, ...] | None:
-        """The leading dimensions that count the matrices; None if matrices divide a dimension."""
+        """The leading dimensions that count the matrices, or None if they split a dimension."""
         options = (self.row_shape[:dims] for dims in range(len(self.row_shape) + 1))
         return next((shape for shape in options if math.prod(shape) == self.view[0]), None)
 
     def shape_at(self, per: Per) -> tuple[int, ...]:
-        """The shape of a tensor that has one value at this level."""
+        """Return the shape of a tensor with one value for each element, block, row or column."""
         matrices, _, columns = self.view
         stack = (matrices,) if self.stack_shape is None else self.stack_shape
         return {
@@ -108,16 +116,18 @@ class StateLayout:
         }.get(per, ())
 
     def tensors_of(self, field: StateField) -> dict[str, StoredTensor]:
-        """The tensors that store a field, by key."""
+        """Return the tensors that store a field, by key."""
         by_rows = field.per in (Per.ELEMENT, Per.ROW) or (
             field.per == Per.COLUMN and bool(self.stack_shape)
         )
-        dtype = _NARROW_DTYPES.get(field.bits, compute_dtype(self.dtype))
-        tensors = {field.key: StoredTensor(field.shape, dtype, by_rows)}
-        if field.bits == 8:
-            ends = StoredTensor(self.shape_at(Per.BLOCK), torch.int32, True)
-            tensors[field.key + ENDS_SUFFIX] = ends
-        return tensors
+        return {
+            field.key + part.suffix: StoredTensor(
+                field.shape if part.per is None else self.shape_at(part.per),
+                part.dtype or compute_dtype(self.dtype),
+                by_rows,
+            )
+            for part in field.format.parts
+        }
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -126,8 +136,8 @@ class StateLayout:
 
     @functools.cached_property
     def formats(self) -> Hashable:
-        """All of it that shapes a kernel's code."""
-        state = tuple((f.prefix, f.name, f.per, f.bits, f.first == "param") for f in self.fields)
+        """The parts of the layout that a kernel's code depends on."""
+        state = tuple((f.prefix, f.name, f.per, f.format, f.first == "param") for f in self.fields)
         return self.dtype, self.master, state
 
     @property
@@ -136,35 +146,30 @@ class StateLayout:
 
     @property
     def master_bytes(self) -> int:
-        dtype = master_dtype(self.master)
-        return 0 if dtype is None else math.prod(self.shape) * dtype.itemsize
-
-
-def master_dtype(master: str | None) -> torch.dtype | None:
-    """The dtype of the tensor that a master of this format keeps, if it keeps one."""
-    return torch.float32 if master == "float32" else EXTRA_DTYPES.get(master or "")
+        return math.prod(self.shape) * self.master.bytes_per_element if self.master else 0
 
 
 def master_format(rule: Rule, dtype: torch.dtype) -> str:
-    """The rule's format for the master of a parameter of this half dtype."""
-    master = common(rule, "master")
-    if master == "extra16" and dtype != torch.bfloat16:
-        raise ConfigError(f"master='extra16' needs bfloat16, not {dtype}. Use 'extra8'.")
-    return master
+    """Return the name of the rule's master format. Raise if it cannot serve this half dtype."""
+    master = MASTER_FORMATS[common(rule, "master")]
+    if dtype not in master.param_dtypes:
+        needed = " or ".join(str(each).removeprefix("torch.") for each in master.param_dtypes)
+        raise ConfigError(f"master={master.name!r} needs {needed}, not {dtype}. Use 'extra8'.")
+    return master.name
 
 
 def layout_of(rule: Rule, shape: Sequence[int], dtype: torch.dtype) -> StateLayout:
-    """Describe what ``rule`` keeps for such a parameter. Raise if its formats cannot work there."""
-    master = master_format(rule, dtype) if dtype in HALF_DTYPES else None
-    bits, shape = common(rule, "state_bits"), tuple(shape)
-    if bits < 32 and rule.foreign_prefix:
-        raise ConfigError(f"state_bits={bits} cannot narrow the state of a torch optimizer.")
+    """Describe what ``rule`` keeps for a parameter. Raise if the rule's formats cannot serve it."""
+    master = MASTER_FORMATS[master_format(rule, dtype)] if dtype in HALF_DTYPES else None
+    wanted, shape = STATE_FORMATS[common(rule, "state_bits")], tuple(shape)
+    if wanted is not FULL_PRECISION and rule.foreign_prefix:
+        raise ConfigError(f"state_bits={wanted.bits} cannot narrow the state of a torch optimizer.")
     state = tuple(
         (prefix, name, each)
         for prefix, declared in state_of(rule, shape).items()
         for name, each in declared.items()
     )
-    return _layout(shape, dtype, tuple(rule.matrix_view(shape)), master, bits, state)
+    return _layout(shape, dtype, tuple(rule.matrix_view(shape)), master, wanted, state)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -172,36 +177,37 @@ def _layout(
     shape: tuple[int, ...],
     dtype: torch.dtype,
     view: tuple[int, int, int],
-    master: str | None,
-    bits: int,
+    master: MasterFormat | None,
+    wanted: StateFormat,
     state: tuple[tuple[str, str, State], ...],
 ) -> StateLayout:
     bare = StateLayout(shape, dtype, view, master)
-    bare.shape_at(Per.ROW)  # refuses a view that does not fit
-    fields = tuple(_field(bare, *declared, _bits_for(bare, bits)) for declared in state)
-    keys = [*_TAKEN_KEYS, *(key for field in fields for key in bare.tensors_of(field))]
+    bare.shape_at(Per.ROW)  # raises if the view does not fit the shape
+    fields = tuple(_field(bare, *declared, _format_for(bare, wanted)) for declared in state)
+    keys = [*_RESERVED_KEYS, *(key for field in fields for key in bare.tensors_of(field))]
     for key in keys:
         if keys.count(key) > 1:
-            raise ConfigError(f"The key {key!r} is taken; give the state another name.")
+            raise ConfigError(f"The key {key!r} is taken. Give the state another name.")
     return attrs.evolve(bare, fields=fields)
 
 
-def _bits_for(layout: StateLayout, bits: int) -> int:
+def _format_for(layout: StateLayout, wanted: StateFormat) -> StateFormat:
+    """Return the format of per-element state. Vectors and small tensors keep full precision."""
     is_vector = sum(size > 1 for size in layout.shape) < 2
-    if bits == 32 or is_vector or math.prod(layout.shape) < _FEWEST_NARROW_ELEMENTS:
-        return 32
+    if wanted is FULL_PRECISION or is_vector or math.prod(layout.shape) < _MIN_NARROW_ELEMENTS:
+        return FULL_PRECISION
     if compute_dtype(layout.dtype) != torch.float32:
         raise ConfigError(
-            f"state_bits={bits} needs a float32 or half parameter, not {layout.dtype}."
+            f"state_bits={wanted.bits} needs a float32 or half parameter, not {layout.dtype}."
         )
-    return bits if layout.view[2] >= _SHORTEST_CODED_ROW else 16
+    return wanted.for_rows_of(layout.view[2])
 
 
-def _field(layout: StateLayout, prefix: str, name: str, state: State, bits: int) -> StateField:
+def _field(
+    layout: StateLayout, prefix: str, name: str, state: State, element_format: StateFormat
+) -> StateField:
     if state.shape is not None:
-        return StateField(prefix, name, None, 32, state.shape, state.first)
+        return StateField(prefix, name, None, FULL_PRECISION, state.shape, state.first)
     per = Per[state.per.upper()]
-    narrowed = per == Per.ELEMENT and not state.exact
-    return StateField(
-        prefix, name, per, bits if narrowed else 32, layout.shape_at(per), state.first
-    )
+    chosen = element_format if per == Per.ELEMENT and not state.exact else FULL_PRECISION
+    return StateField(prefix, name, per, chosen, layout.shape_at(per), state.first)

@@ -1,27 +1,26 @@
-"""A rule's whole step for one way of storing a parameter, traced once for every backend.
+"""The whole step of a rule, traced once for each way of storing a parameter.
 
-Tracing surrounds the rule's arithmetic with whatever is switched on, and nothing else: decoding
-and encoding narrow formats, the check for a stale master, and the capacity mask.
+The rule's arithmetic is wrapped in only the features that are in use: the decoding and encoding of
+narrow formats, the check for a stale master, and the capacity mask.
 """
 
 from collections.abc import Hashable
 from typing import Any
 
-import torch
-
 from paramreg.errors import ConfigError
-from paramreg.formats.int32 import Int32, element_index, tensor_int
-from paramreg.kernels import capacity, formats
-from paramreg.kernels.kernel import GRAD, Buffer, Kernel
+from paramreg.formats import ROUND_TO_NEAREST
+from paramreg.formats.int32 import element_index, tensor_int
+from paramreg.kernels import capacity
+from paramreg.kernels.fast_path import general_only
+from paramreg.kernels.kernel import GRAD, Kernel
 from paramreg.kernels.layout import (
-    ENDS_SUFFIX,
     StateField,
     StateLayout,
-    compute_dtype,
-    master_dtype,
 )
 from paramreg.kernels.noise import RoundingNoise
+from paramreg.kernels.signs import non_negative_fields
 from paramreg.kernels.stages import BARRIERS, Stages, cut
+from paramreg.kernels.storage import Storage
 from paramreg.kernels.tracing import Tracer, scalar_values
 from paramreg.rules import Rule, ops
 from paramreg.rules.base import ADDED_FIELDS, parts_of
@@ -29,93 +28,25 @@ from paramreg.rules.expression import Expr, Per, in_order, rewritten
 from paramreg.rules.fields import added_fields
 from paramreg.rules.hyperparameters import map_real
 
-PARAM, MASTER = " param", " master"  # keys that no state can have
-
-
-class Storage:
-    """The buffers of one parameter, and the arithmetic that reads and writes them.
-
-    Attributes:
-        buffers: By ``PARAM``, ``MASTER`` or the key in ``optimizer.state``. Where a buffer holds
-            words and its tensor holds half values, it stands for their bits.
-    """
-
-    def __init__(self, dtype: torch.dtype, master: str | None, fields: tuple[StateField, ...]):
-        self._dtype, self._master = dtype.to_real(), master
-        self.compute_dtype = compute_dtype(self._dtype)
-        self.buffers: dict[str, Buffer] = {}
-        self._in_words = master not in (None, "float32")
-        self._add(PARAM, Per.ELEMENT, torch.int16 if self._in_words else self._dtype)
-        if (stored := master_dtype(master)) is not None:
-            self._add(MASTER, Per.ELEMENT, stored)
-        self._extra_bits = 8 * stored.itemsize if stored and self._in_words else 0
-        for field in fields:
-            if field.per is not None:
-                self._add(field.key, field.per, {16: torch.int16, 8: torch.int8}.get(field.bits))
-            if field.bits == 8:
-                self._add(field.key + ENDS_SUFFIX, Per.BLOCK, torch.int32)
-
-    def _add(self, key: str, per: Per, dtype: torch.dtype | None) -> None:
-        self.buffers[key] = Buffer(
-            GRAD.place + 1 + len(self.buffers), per, dtype or self.compute_dtype
-        )
-
-    def _word(self, key: str) -> Int32:
-        return Int32(self.buffers[key].load())
-
-    def read_value(self) -> Expr:
-        """The parameter with all its bits."""
-        if self._in_words:
-            extra = self._word(MASTER) if self._extra_bits else None
-            return formats.from_half(self._word(PARAM), extra, self._dtype, self._extra_bits)
-        param = self.buffers[PARAM].load()
-        if MASTER not in self.buffers:
-            return param
-        # An element that no longer equals its rounded master was written to, and wins.
-        master = self.buffers[MASTER].load()
-        return ops.where(Expr("rounded", master, label=self._dtype) == param, master, param)
-
-    def write_value(self, value: Expr, noise: Int32) -> dict[Buffer, Expr]:
-        parts = value, value
-        if self._in_words:
-            param, extra = formats.to_half(value, noise, self._dtype, self._extra_bits)
-            parts = param.node, extra.node
-        pairs = zip((PARAM, MASTER), parts, strict=True)
-        return {self.buffers[key]: part for key, part in pairs if key in self.buffers}
-
-    def read_state(self, field: StateField) -> Expr:
-        if field.bits == 8:
-            return formats.from_codes(self._word(field.key), self._word(field.key + ENDS_SUFFIX))
-        if field.bits == 16:
-            return formats.from_bfloat16(self._word(field.key))
-        return self.buffers[field.key].load()
-
-    def write_state(self, field: StateField, value: Expr, noise: Int32) -> dict[Buffer, Expr]:
-        buffer = self.buffers[field.key]
-        if field.bits == 8:
-            codes, ends = formats.to_codes(value, noise)
-            return {buffer: codes.node, self.buffers[field.key + ENDS_SUFFIX]: ends.node}
-        # Moments that decay into denormal numbers would slow every later step down.
-        value = ops.where(abs(value) < torch.finfo(self.compute_dtype).tiny, 0, value)
-        return {buffer: formats.to_bfloat16(value, noise).node if field.bits == 16 else value}
-
 
 class Program:
-    """The step of all rules that differ only in real values, on parameters that are stored alike.
+    """The step shared by rules that differ only in float values, for parameters stored alike.
 
     Attributes:
         storage: The buffers that its kernels work on.
-        uses: The operations of the step, modifiers included, when no mask is on.
-        uses_positions: Whether kernels need each element's row or index even so.
-        uses_columns: Whether it has a mean or state by column.
-        has_rule_state: Whether it has state that the rule's parameters share.
+        uses: The operations of the step, including the modifiers' but not the capacity mask's.
+        uses_positions: Whether its kernels need each element's row or index, even without a mask.
+        uses_columns: Whether it takes column means or keeps state for each column.
+        has_rule_state: Whether it has state that all of the rule's parameters share.
         has_matrix_state: Whether its matrix stages have state of their own.
-        starts_from_weights: Whether some state starts as the parameter.
-        by_touched_rows: Whether a sparse gradient updates its rows alone.
+        starts_from_weights: Whether some state is initialised from the parameter.
+        by_touched_rows: Whether a sparse gradient updates only the rows that it touches.
     """
 
     def __init__(self, rule: Rule, layout: StateLayout) -> None:
-        self.storage = storage = Storage(layout.dtype, layout.master, layout.fields)
+        has_codes = not all(field.format.holds_floats for field in layout.fields)
+        non_negative = non_negative_fields(rule, layout.fields) if has_codes else ()
+        self.storage = storage = Storage(layout.dtype, layout.master, layout.fields, non_negative)
         old = {field: storage.read_state(field) for field in layout.fields if field.per is not None}
         tracer, noise, self._active = Tracer(rule, old), RoundingNoise(), _inside_capacity_mask()
         value = tracer.new_value(storage.read_value(), GRAD.load(), self._active)
@@ -123,7 +54,7 @@ class Program:
         for number, (field, new) in enumerate(tracer.state.items(), 1):
             if new is not old[field]:
                 self._stores |= storage.write_state(field, new, noise.stream(number))
-                if field.bits == 32 and new.per == field.per:
+                if field.format.is_lossless and new.per == field.per:
                     self._readable[storage.buffers[field.key]] = new
         self._scalar_names = tracer.scalars
         self._stages: dict[bool, Stages] = {}
@@ -150,13 +81,13 @@ class Program:
             raise ConfigError("averaged_value cannot reduce over a column or a tensor.")
 
     def _unmasked(self, values: list[Expr]) -> list[Expr]:
-        """``values`` with each choice by the capacity mask made in favour of training."""
+        """Return ``values`` as they are for an element inside the capacity mask."""
         return rewritten(
             values, lambda n: n.args[1] if n.op == "where" and n.args[0] is self._active else None
         )
 
     def stages(self, masked: bool) -> Stages:
-        """What to run. The capacity hash is in the kernels only if some element is ``masked``."""
+        """Return what to run. The kernels apply the capacity mask only if ``masked`` is set."""
         if masked not in self._stages:
             values = [*self._stores.values(), *self._readable.values()]
             found = iter(values if masked else self._unmasked(values))
@@ -166,7 +97,7 @@ class Program:
         return self._stages[masked]
 
     def scalars(self, rule: Rule, step: int) -> list[float]:
-        """The host's numbers for a rule that holds no schedules, at a parameter's ``step``."""
+        """Return the kernels' scalars at a parameter's ``step``. The rule holds no schedules."""
         return scalar_values(rule, step, self._scalar_names)
 
     @property
@@ -174,24 +105,25 @@ class Program:
         return self._average is not None
 
     def average(self, masked: bool) -> Kernel:
-        """A kernel that writes the averaged weights over the weights that train."""
+        """Return a kernel that replaces the trained weights by their average."""
         assert self._average is not None
         value = self._average
         value = ops.where(self._active, value, self.storage.read_value()) if masked else value
-        return Kernel(self.storage.compute_dtype, self.storage.write_value(value, formats.NEAREST))
+        stores = self.storage.write_value(value, ROUND_TO_NEAREST)
+        return general_only(Kernel(self.storage.compute_dtype, stores))
 
     def average_scalars(self, rule: Rule, step: int) -> list[float]:
         return scalar_values(rule, step, self._average_names)
 
 
 def _inside_capacity_mask() -> Expr:
-    """Whether the element's hash is below the threshold."""
+    """Return whether the element's hash is below the threshold. See ``capacity.mask_inputs``."""
     hashed = capacity.element_hash(element_index(), tensor_int("key0"), tensor_int("key1"))
     return ~(((hashed ^ 0x80000000) | tensor_int("none_active")) > tensor_int("last_active"))
 
 
 def _has_own_barrier(rule: Rule, state: dict[StateField, Expr]) -> bool:
-    """Whether the rule itself, as against its modifiers, reduces over the tensor."""
+    """Return whether the rule itself, without its modifiers, reduces over the tensor."""
     bare = rule.replace(modifiers=()) if len(parts_of(rule)) > 1 else rule
     tracer = Tracer(bare, state)
     value = tracer.new_value(GRAD.load(), GRAD.load(), None)
@@ -202,7 +134,7 @@ _programs: dict[Hashable, Program] = {}
 
 
 def program_for(rule: Rule, layout: StateLayout) -> Program:
-    """The program of a rule. It is keyed by all that shapes its code, and by nothing else."""
+    """Return the rule's program, from a cache whose key is exactly what the code depends on."""
     key = (rule.state_family(), *map(_structure, parts_of(rule).values()), layout.formats)
     if key not in _programs:
         _programs[key] = Program(rule, layout)
@@ -210,7 +142,7 @@ def program_for(rule: Rule, layout: StateLayout) -> Program:
 
 
 def _structure(part: Any) -> Hashable:
-    """A rule's or a modifier's class and settings, with every real number made the same."""
+    """Return the class and settings of a rule or modifier, with every float replaced by zero."""
     reals, unseen = part.reals(), {"min_capacity", *ADDED_FIELDS.keys() & added_fields(type(part))}
     return type(part), *(
         (name, map_real(lambda _: 0, value) if name in reals else value)

@@ -1,8 +1,9 @@
-"""Cutting a traced step into the fewest trips over memory.
+"""Splitting a traced step into as few passes over memory as possible.
 
-A reduction over a tensor or a column, or a matrix stage, is a barrier: its result exists only
-after a kernel has ended. Each is computed by the earliest kernel that can. Values are recomputed
-rather than kept, except state that can be stored as soon as it is known and read back.
+A reduction over a tensor or a column is a barrier, and so is a matrix stage: its result exists only
+after a kernel has finished. Each barrier is computed by the earliest kernel that can compute it.
+Later kernels recompute the values that they need. The exception is full-precision state, which is
+stored as soon as it is known and then read back.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from paramreg.errors import ConfigError
+from paramreg.kernels.fast_path import general_only, with_fast_path
 from paramreg.kernels.kernel import Buffer, Kernel, Total
 from paramreg.rules.expression import Expr, Per, in_order, rewritten
 
@@ -20,7 +22,7 @@ BARRIERS = ("sum", "mean", "norm", "max", "rule_sum", "column_mean", "on_matrice
 
 
 class ColumnMeans(NamedTuple):
-    """Turn the column sums that a kernel has left, on every shard, into means."""
+    """Combine the column sums that a kernel left on every shard into means."""
 
     sums: Buffer
     means: Buffer
@@ -49,7 +51,7 @@ class Stages:
     Attributes:
         stages: What to run, in order. Weights and state are written after all matrix stages.
         totals: How many totals each tensor has.
-        buffers: How many buffers it has, temporary ones included.
+        buffers: How many buffers each tensor has, including temporary ones.
     """
 
     stages: tuple[Stage, ...]
@@ -62,13 +64,16 @@ class Stages:
 
 
 def cut(
-    stores: Mapping[Buffer, Expr], readable: Mapping[Buffer, Expr], real: torch.dtype, buffers: int
+    stores: Mapping[Buffer, Expr],
+    readable: Mapping[Buffer, Expr],
+    compute_dtype: torch.dtype,
+    buffers: int,
 ) -> Stages:
-    """Schedule ``stores``, of a tensor that has that many ``buffers``.
+    """Split ``stores`` into stages, for a tensor that has this many ``buffers``.
 
-    ``readable`` has, for buffers that lose nothing, the value that loading them gives back.
+    ``readable`` maps each buffer that is stored without loss to the value that it will hold.
     """
-    return _Cutter(stores, readable, real, buffers).stages()
+    return _Cutter(stores, readable, compute_dtype, buffers).stages()
 
 
 class _Cutter:
@@ -76,10 +81,15 @@ class _Cutter:
         self,
         stores: Mapping[Buffer, Expr],
         readable: Mapping[Buffer, Expr],
-        real: torch.dtype,
+        compute_dtype: torch.dtype,
         buffers: int,
     ) -> None:
-        self._stores, self._real, self._buffers, self._totals = stores, real, buffers, 0
+        self._stores, self._compute_dtype, self._buffers, self._totals = (
+            stores,
+            compute_dtype,
+            buffers,
+            0,
+        )
         self._depth = _depths(in_order(stores.values()))
         self._barriers = [node for node in self._depth if node.op in BARRIERS]
         self._barriers.sort(key=lambda node: node.label if node.op == "rule_sum" else -1)
@@ -95,61 +105,77 @@ class _Cutter:
         self._early = self._early_stores()
         self._known: dict[Expr, Expr] = {}
 
-    def _results_of(self, trip: int, early: Mapping[Buffer, int]) -> list[Expr]:
-        stored = [self._stores[b] for b in self._by_element if early.get(b, self._last) == trip]
-        ending = (node for node in self._barriers if self._depth[node] == trip + 1)
+    def _results_of(self, pass_index: int, early: Mapping[Buffer, int]) -> list[Expr]:
+        stored = [
+            self._stores[b] for b in self._by_element if early.get(b, self._last) == pass_index
+        ]
+        ending = (node for node in self._barriers if self._depth[node] == pass_index + 1)
         return stored + [argument for node in ending for argument in node.args]
 
     def _early_stores(self) -> dict[Buffer, int]:
-        """The trip in which each buffer is stored, for those that need not wait for the last."""
+        """Return the pass that stores each buffer, for those that need not wait for the last."""
         matrix_depths = [self._depth[n] for n in self._barriers if n.op == "on_matrices"]
         first = max(matrix_depths, default=0)
         early = {
-            buffer: trip
+            buffer: pass_index
             for buffer, value in self._readable.items()
-            if buffer in self._by_element and first <= (trip := self._depth[value]) < self._last
+            if buffer in self._by_element
+            and first <= (pass_index := self._depth[value]) < self._last
         }
         while True:
-            needed = {b for trip in range(self._last + 1) for b in self._overwritten(trip, early)}
+            needed = {
+                b
+                for pass_index in range(self._last + 1)
+                for b in self._overwritten(pass_index, early)
+            }
             if not needed:
                 return early
-            early = {buffer: trip for buffer, trip in early.items() if buffer not in needed}
+            early = {
+                buffer: pass_index for buffer, pass_index in early.items() if buffer not in needed
+            }
 
-    def _overwritten(self, trip: int, early: Mapping[Buffer, int]) -> set[Buffer]:
-        """The buffers whose old values this trip needs, though an earlier one has stored them."""
-        stored = {buffer for buffer in early if early[buffer] < trip}
+    def _overwritten(self, pass_index: int, early: Mapping[Buffer, int]) -> set[Buffer]:
+        """Return the buffers whose old values this pass needs, but an earlier one overwrites."""
+        stored = {buffer for buffer in early if early[buffer] < pass_index}
         gone, read_back = Expr("constant", label=0.0), {self._readable[b] for b in stored}
         results = rewritten(
-            self._results_of(trip, early),
+            self._results_of(pass_index, early),
             lambda node: gone if node in read_back or node.op in BARRIERS else None,
         )
         return {node.label for node in in_order(results) if node.op == "load"} & stored
 
     def stages(self) -> Stages:
         stages: list[Stage] = []
-        for trip in range(self._last + 1):
-            stages += self._trip(trip)
-        # Every kernel above has seen the old values of state by column, tensor or rule.
+        for pass_index in range(self._last + 1):
+            stages += self._stages_of_pass(pass_index)
+        # State for each column, tensor or rule is stored last, as the passes need its old value.
         for over, levels in (Per.COLUMN, [Per.COLUMN]), (Per.TENSOR, [Per.TENSOR, Per.RULE]):
             if stores := {b: value for b, value in self._stores.items() if b.per in levels}:
                 stages.append(self._kernel_over(over, levels, stores))
         return Stages(tuple(stages), self._totals, self._buffers)
 
-    def _trip(self, trip: int) -> list[Stage]:
-        """A kernel over elements, and the stages that finish the barriers which it computes."""
+    def _stages_of_pass(self, pass_index: int) -> list[Stage]:
+        """Return a kernel over the elements, and the stages that finish its barriers."""
         early = self._early
-        stores = {b: self._stores[b] for b in self._by_element if early.get(b, self._last) == trip}
+        stores = {
+            b: self._stores[b] for b in self._by_element if early.get(b, self._last) == pass_index
+        }
         found = {self._readable[b]: b.load() for b in stores if b in early}
         totals, column_sums, after = {}, {}, list[Stage]()
-        for node in (node for node in self._barriers if self._depth[node] == trip + 1):
+        for node in (node for node in self._barriers if self._depth[node] == pass_index + 1):
             if node.op == "on_matrices":
-                operands = tuple(self._temporary(Per.ELEMENT, self._real) for _ in node.args)
+                operands = tuple(
+                    self._temporary(Per.ELEMENT, self._compute_dtype) for _ in node.args
+                )
                 stores.update(zip(operands, node.args, strict=True))
                 after.append(MatrixStage(node.label, operands))
                 found[node] = operands[0].load()
             elif node.op == "column_mean":
                 sums = self._temporary(Per.COLUMN, torch.float64)
-                column_sums[sums], means = node.args[0], self._temporary(Per.COLUMN, self._real)
+                column_sums[sums], means = (
+                    node.args[0],
+                    self._temporary(Per.COLUMN, self._compute_dtype),
+                )
                 after.append(ColumnMeans(sums, means))
                 found[node] = means.load()
             else:
@@ -157,10 +183,10 @@ class _Cutter:
                 totals[total], self._totals = node.args[0], self._totals + 1
                 after += [RuleSum(total)] if node.op == "rule_sum" else []
                 found[node] = Expr("reduced", label=total, per=node.per)
-        kernel = Kernel(self._real, stores, totals, column_sums)
+        kernel = Kernel(self._compute_dtype, stores, totals, column_sums)
         kernel = kernel.with_results(self._resolved(kernel.results))
         self._known |= found
-        return [kernel, *after]
+        return [with_fast_path(kernel), *after]
 
     def _kernel_over(self, over: Per, levels: list[Per], stores: dict[Buffer, Expr]) -> Kernel:
         def as_element(node: Expr) -> Expr | None:
@@ -169,10 +195,11 @@ class _Cutter:
 
         values = rewritten(self._resolved(stores.values()), as_element)
         buffers = (buffer._replace(per=Per.ELEMENT) for buffer in stores)
-        return Kernel(self._real, dict(zip(buffers, values, strict=True)), over=over)
+        stores = dict(zip(buffers, values, strict=True))
+        return general_only(Kernel(self._compute_dtype, stores, over=over))
 
     def _resolved(self, values: Iterable[Expr]) -> list[Expr]:
-        """``values`` with loads in place of all that earlier kernels have left in memory."""
+        """Replace whatever earlier kernels have left in memory by loads of it."""
         return rewritten(values, self._known.get)
 
     def _temporary(self, per: Per, dtype: torch.dtype) -> Buffer:
@@ -181,10 +208,10 @@ class _Cutter:
 
 
 def _depths(nodes: list[Expr]) -> dict[Expr, int]:
-    """How many kernels must end before each node can be known.
+    """Return how many kernels must finish before each node can be known.
 
-    Sums over a rule end in the order in which they were written, whatever modifiers a parameter
-    has, so that all parameters of the rule meet at each in turn.
+    Sums over a rule finish in the order in which the rule wrote them, whichever modifiers a
+    parameter has. All parameters of the rule therefore reach each sum together.
     """
     sums = sorted((node for node in nodes if node.op == "rule_sum"), key=lambda node: node.label)
     previous = dict(zip(sums[1:], sums, strict=False))

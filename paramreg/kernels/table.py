@@ -1,4 +1,4 @@
-"""The table of addresses through which one fused call reaches any number of tensors."""
+"""The table of addresses through which one kernel launch reaches any number of tensors."""
 
 import functools
 from collections.abc import Sequence
@@ -26,14 +26,14 @@ FIELDS = (
 
 
 def field(name: str | Buffer) -> int:
-    """The position of a field, or of a buffer's address, in a tensor's row."""
+    """Return the position of a field, or of a buffer's address, in a tensor's row."""
     return FIELDS.index(name) if isinstance(name, str) else len(FIELDS) + name.place
 
 
 def is_fusable(operands: Operands, row_major: bool) -> bool:
-    """Whether a loop over memory meets the same element of every buffer at once.
+    """Return whether all the buffers are dense and store their elements in the same order.
 
-    Kernels that use rows or an element's index also need memory order to be ``row_major`` order.
+    Kernels that use rows or element indices also need that order to be ``row_major``.
     """
     param, tensors = operands.param, operands.buffers.values()
     if param.dtype not in FUSED_DTYPES or param.is_meta:
@@ -51,7 +51,7 @@ def is_fusable(operands: Operands, row_major: bool) -> bool:
 
 
 def split_into_tasks(sizes: np.ndarray, lengths: np.ndarray | int) -> np.ndarray:
-    """Cut each tensor's range into pieces of its length: int64 rows of (tensor, start, stop)."""
+    """Split each tensor into tasks of the given length, as int64 rows of (tensor, start, stop)."""
     lengths = np.broadcast_to(lengths, sizes.shape)
     counts = -(-sizes // lengths)
     owners = np.repeat(np.arange(len(sizes)), counts)
@@ -73,7 +73,7 @@ class TableLauncher(Launcher):
         self._single_elements = [i for i, each in enumerate(operands) if each.param.numel() == 1]
 
     def counts(self, kernel: Kernel) -> np.ndarray:
-        """What a dense kernel's tasks count in each tensor: rows if it needs them, else items."""
+        """Return the work in each tensor: its rows if the kernel needs rows, else its elements."""
         matrices, height, width = self.table[:, : field("first_index")].T
         if kernel.over == Per.ELEMENT:
             return matrices * height * (np.sign(width) if kernel.by_rows else width)
@@ -84,7 +84,7 @@ class TableLauncher(Launcher):
 
     @functools.cached_property
     def _plain_headers(self) -> np.ndarray | None:
-        """Those of gradients that are laid out like their parameters, addresses apart."""
+        """The headers of gradients that are laid out like their parameters. Ignore the address."""
         params = [each.param for each in self.operands]
         headers = read_headers([params[0].new_empty(0, dtype=self.grad_dtype), *params])
         if headers is not None:
@@ -100,7 +100,7 @@ class TableLauncher(Launcher):
             found[:, LAYOUT] != expected[:, LAYOUT]
         )
         freed = (found[:, ADDRESS] == 0) & (expected[:, ADDRESS] != 0)
-        # Autograd can give a single element a lazy minus sign, which no header shows.
+        # Autograd can return a one-element gradient as a negated view, which no header shows.
         negated = any(grads[i].is_neg() for i in self._single_elements if present[i])
         if negated or (present & (differs | freed)).any():
             return False
@@ -126,7 +126,7 @@ class TableLauncher(Launcher):
         return self.table[:, field("entries")].copy()
 
     def take_inputs(self, kernel: Kernel, inputs: StepInputs) -> None:
-        """Enter in the table what the kernel reads of this step's inputs."""
+        """Copy those of this step's inputs that the kernel reads into the table."""
         self.table[:, field("scalar_row")] = inputs.scalar_rows
         for name in kernel.tensor_ints:
             self.table[:, field(name)] = inputs.tensor_ints[name]

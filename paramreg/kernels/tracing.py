@@ -1,4 +1,4 @@
-"""Recording a rule's arithmetic, and its modifiers', by running them once on symbols."""
+"""Recording the arithmetic of a rule and its modifiers by running them once on symbolic values."""
 
 import contextlib
 import linecache
@@ -30,7 +30,7 @@ class Tracer:
 
     Attributes:
         state: The value that each field has been given so far.
-        scalars: The position of each number that the host must supply, by prefix and name.
+        scalars: The symbol for each number that the host must supply, by prefix and name.
     """
 
     def __init__(self, rule: Rule, state: Mapping[StateField, Expr]) -> None:
@@ -40,7 +40,7 @@ class Tracer:
         self.scalars: dict[tuple[str, str], Expr] = {}
 
     def scalar(self, prefix: str, name: str) -> Expr:
-        """The symbol of one of the host's numbers."""
+        """Return the symbol for a number that the host supplies."""
         return self.scalars.setdefault((prefix, name), Expr("scalar", label=len(self.scalars)))
 
     def new_value(self, param: Expr, grad: Expr, active: Expr | None) -> Expr:
@@ -49,7 +49,7 @@ class Tracer:
         if self._rule.clip_value is not None:
             clip = self.scalar("", "clip_value")
             grad = ops.where(clip > 0, ops.clamp(grad, -clip, clip), grad)
-        # Modifiers see the gradient that is descended.
+        # Under `maximize`, modifiers see the negated gradient, as if the rule minimized.
         ascends = self._modifiers and getattr(self._rule, "maximize", False) is True
         descended = -grad if ascends else grad
         for prefix in self._having("on_gradient"):
@@ -67,7 +67,7 @@ class Tracer:
         return value
 
     def averaged_value(self, param: Expr) -> Expr | None:
-        """The average that the last modifier with one keeps, or else the rule's, or None."""
+        """Return the averaged weight of the last modifier that keeps one, else of the rule."""
         for prefix in reversed(self._parts):
             if (value := self._run(prefix, "averaged_value", param)) is not None:
                 return as_number(value)
@@ -88,7 +88,7 @@ class Tracer:
         return decayed - step
 
     def _having(self, method: str) -> list[str]:
-        """The prefixes of the modifiers that define this method."""
+        """Return the prefixes of the modifiers that define this method."""
         default = getattr(Modifier, method)
         return [p for p in self._modifiers if getattr(self._parts[p], method) is not default]
 
@@ -116,7 +116,7 @@ class Tracer:
 
 @contextlib.contextmanager
 def _naming_the_line(title: str) -> Iterator[None]:
-    """Int32 a mistake in traced code as a ``ConfigError`` that quotes the line."""
+    """Turn a mistake in traced code into a ``ConfigError`` that quotes the line."""
     try:
         yield
     except (ConfigError, AttributeError, TypeError) as error:
@@ -164,7 +164,7 @@ class _State:
 
 
 class _Hyper:
-    """What traced code sees as ``hyper``: real values are symbols, other fields are themselves."""
+    """What traced code sees as ``hyper``: floats become symbols, and other fields do not."""
 
     def __init__(self, tracer: Tracer, prefix: str, part: Hyperparameters) -> None:
         self.__tracer, self.__prefix, self.__part = tracer, prefix, part
@@ -187,7 +187,7 @@ class _Hyper:
 
 
 def scalar_values(rule: Rule, step: int, names: Mapping[tuple[str, str], Any]) -> list[float]:
-    """The host's numbers by these names, for a rule without schedules at a parameter's ``step``."""
+    """Return the named scalars at a parameter's ``step``, for a rule that holds no schedules."""
     parts, values = parts_of(rule), {}
     for prefix, part in parts.items():
         values[prefix] = _flattened(part.reals()) | part.scalars(step)

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from paramreg.errors import ConfigError, RegistryError, list_names
-from paramreg.kernels.convert import as_buffers
 from paramreg.kernels.launcher import Operands
 from paramreg.kernels.layout import HALF_DTYPES, master_format
-from paramreg.kernels.program import MASTER, PARAM
+from paramreg.kernels.storage import MASTER, PARAM
 from paramreg.optim import sharding
 from paramreg.optim.checks import Method, Resolver, has_mask
 from paramreg.optim.state import fill_field, fit_state
@@ -97,7 +96,7 @@ class Entry:
             require_memory(info, tensor)
         view = sharding.local_view(info.param, self.method.layout)
         first_index = sharding.first_index(info.param) or 0
-        buffers = as_buffers(storage, plain)
+        buffers = storage.as_buffers(plain)
         return Operands(info.name, plain[PARAM], buffers, view, first_index, info.param.numel())
 
 

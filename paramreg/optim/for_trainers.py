@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paramreg.formats import state_format_of
 from paramreg.kernels import convert
-from paramreg.kernels.layout import ENDS_SUFFIX
 from paramreg.optim.averaging import averaging_entries
 from paramreg.optim.entries import Entry
 from paramreg.optim.optimizer import RegistryOptimizer
@@ -74,8 +74,8 @@ def _carry_leading_rows(earlier: Entry, entry: Entry) -> None:
 
 
 def _decoded(state: Mapping[str, Any], key: str) -> Tensor:
-    keys = [key, key + ENDS_SUFFIX] if state[key].dtype == torch.int8 else [key]
-    return convert.read_state(*(full_tensor(state[each]) for each in keys))
+    found = state_format_of(state[key])
+    return convert.read_state(found, [full_tensor(state[each]) for each in found.keys(key)])
 
 
 def _overlaid(new: Tensor, old: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import attrs
 from torch import Tensor
 
 from paramreg.errors import CheckpointError, ConfigError, list_names
-from paramreg.kernels.layout import ENDS_SUFFIX
+from paramreg.formats import possible_state_keys
 from paramreg.optim.checks import Resolver
 from paramreg.optim.entries import Entries, Entry, States, family_of
 from paramreg.optim.groups import FROZEN_KEY, RECORD_KEY, Groups, has_negative_rate
@@ -292,7 +292,7 @@ def _restore_one(entry: Entry, saved: SavedParameter, resolver: Resolver) -> Non
         info.set_frozen(not saved.trainable)
     layout = resolver.method(info, saved.rule).layout if saved.rule and "step" in source else None
     fields = [field for field in layout.fields if field.key in source] if layout else []
-    taken = {key for field in fields for key in (field.key, field.key + ENDS_SUFFIX)}
+    taken = {key for field in fields for key in possible_state_keys(field.key)}
     for key in state.keys() - taken:
         del state[key]
     for field in fields:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from paramreg.errors import RegistryError
+from paramreg.formats import possible_state_keys, state_format_of
 from paramreg.kernels import convert
 from paramreg.kernels.layout import (
-    ENDS_SUFFIX,
     StateField,
     StateLayout,
     StoredTensor,
@@ -66,41 +66,40 @@ def fill_field(
 
     Tensors that are there already are filled in place.
     """
-    param, ends_key = info.param.detach(), field.key + ENDS_SUFFIX
-    stored = layout.tensors_of(field)
-    if ends_key not in layout.tensors:
-        state.pop(ends_key, None)
+    param, stored = info.param.detach(), layout.tensors_of(field)
+    for key in possible_state_keys(field.key) - layout.tensors.keys():
+        state.pop(key, None)
     for key, each in stored.items():
         if not _fits(state.get(key), each, param):
             state[key] = _empty(each, param)
-    target, ends = state[field.key], local(state[ends_key]) if field.bits == 8 else None
+    target, targets = state[field.key], [local(state[key]) for key in stored]
 
     if source is None and field.first == 0:
         for key in stored:
             state[key].zero_()
     elif source is None:
-        convert.write_state(local(target), ends, _first_value(info, field, target))
+        convert.write_state(field.format, targets, _first_value(info, field, target))
     elif all(_describes(each, source.get(key)) for key, each in stored.items()):
         for key in (key for key in stored if source[key] is not state[key]):
             copy_full(state[key], source[key])
     else:
-        keys = [field.key, *[ends_key] * (source[field.key].dtype == torch.int8)]
-        parts = [local_part(source[key], target).to(param.device) for key in keys]
-        convert.write_state(local(target), ends, convert.read_state(*parts))
+        found = state_format_of(source[field.key])
+        parts = [local_part(source[key], target).to(param.device) for key in found.keys(field.key)]
+        convert.write_state(field.format, targets, convert.read_state(found, parts))
 
 
 def misfit(layout: StateLayout, saved: Mapping[str, Any], required: bool) -> list[str]:
     """Say why ``fill_field`` could not take each field of the layout from ``saved``."""
     problems = []
     for field in layout.fields:
-        value, ends = saved.get(field.key), saved.get(field.key + ENDS_SUFFIX)
+        value = saved.get(field.key)
         if value is None:
             problems += [f"has no {field.key}"] * required
         elif not (isinstance(value, Tensor) and value.shape == field.shape):
             found = tuple(value.shape) if isinstance(value, Tensor) else value
             problems.append(f"needs a {field.key} of shape {field.shape}, not {found}")
-        elif value.dtype == torch.int8 and not convert.are_ends_of(value, ends):
-            problems.append(f"has 8-bit {field.key} without a {field.key}{ENDS_SUFFIX} that fits")
+        elif problem := state_format_of(value).problem_with(field.key, saved):
+            problems.append(problem)
     return problems
 
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paramreg.formats import HALF_DTYPES, MASTER_FORMATS, MasterFormat, saved_master
+from paramreg.formats import MASTER_KEYS as MASTER_KEYS
 from paramreg.kernels import convert
-from paramreg.kernels.formats import EXTRA_DTYPES
-from paramreg.kernels.layout import HALF_DTYPES, master_dtype
 from paramreg.registry.tensors import (
     copy_full,
     is_sharded,
@@ -18,9 +18,6 @@ from paramreg.registry.tensors import (
     local_part,
     set_grad_dtype,
 )
-
-_FLOAT32_KEY, _EXTRA_KEY = MASTER_KEYS = ("master", "master_extra")
-_FORMAT_OF = {dtype: name for name, dtype in EXTRA_DTYPES.items()}
 
 
 class FullValue:
@@ -37,6 +34,11 @@ class FullValue:
         self.format: str | None = None
         self.stored: Tensor | None = None
         self._half = param.dtype  # which the extra bits continue
+
+    @property
+    def _format(self) -> MasterFormat:
+        assert self.format is not None
+        return MASTER_FORMATS[self.format]
 
     @property
     def has_master(self) -> bool:
@@ -58,13 +60,13 @@ class FullValue:
             self.reconcile()
         if self.stored is None or not self.has_master:
             return self.param.detach()
-        return self._decoded(self.stored)
+        return self._decoded(self._format, self.stored)
 
-    def _decoded(self, stored: Tensor) -> Tensor:
-        if stored.dtype not in _FORMAT_OF:
+    def _decoded(self, master: MasterFormat, stored: Tensor) -> Tensor:
+        if master.holds_value:
             return stored
         param = self.param.detach()
-        value = convert.read_master(_FORMAT_OF[stored.dtype], local(param), local(stored))
+        value = convert.read_master(master, local(param), local(stored))
         return like_shards(param, value)
 
     @torch.no_grad()
@@ -75,12 +77,12 @@ class FullValue:
             self.follow_param(keep_bits=False)
         if self.stored is None or not self.has_master:
             copy_full(param, value)
-        elif self.format == "float32":
+        elif self._format.holds_value:
             copy_full(self.stored, value)
             copy_full(param, self.stored)
         else:
             part = local_part(value, param).to(param.device).expand_as(local(param))
-            convert.write_master(str(self.format), local(param), local(self.stored), part)
+            convert.write_master(self._format, local(param), local(self.stored), part)
 
     @torch.no_grad()
     def reconcile(self) -> None:
@@ -90,7 +92,7 @@ class FullValue:
         """
         if self.has_master:
             self.follow_param()
-        if self.stored is not None and self.format == "float32" and not self.param.is_meta:
+        if self.stored is not None and self._format.holds_value and not self.param.is_meta:
             param, master = local(self.param.detach()), local(self.stored)
             stale = param != master.to(param.dtype)
             if stale.any():
@@ -108,18 +110,14 @@ class FullValue:
             self.drop_master()
         elif old is None:
             return
-        elif old.shape != param.shape or (self.format != "float32" and param.dtype != self._half):
+        elif old.shape != param.shape or (
+            not self._format.holds_value and param.dtype != self._half
+        ):
             self.drop_master()
         elif not laid_out_alike(old, param):
-            self.stored = self._blank(old.dtype)
-            if keep_bits and not (old.is_meta or param.is_meta):
+            self.stored = self._format.new_tensor(param)
+            if self.stored is not None and keep_bits and not (old.is_meta or param.is_meta):
                 copy_full(self.stored, old)
-
-    def _blank(self, dtype: torch.dtype) -> Tensor:
-        """A master that adds nothing to the parameter."""
-        param = self.param.detach()
-        stored = torch.empty_like(param, dtype=dtype)
-        return stored.copy_(param) if dtype == torch.float32 else stored.zero_()
 
     def bind(self, param: Tensor) -> None:
         """Follow the model to the tensor that has replaced the parameter."""
@@ -141,12 +139,11 @@ class FullValue:
         """Keep a half parameter's further bits in this format from now on."""
         if master == self.format:
             return
-        value, dtype = self.read() if self.has_master else None, master_dtype(master)
+        value = self.read() if self.has_master else None
         self.format, self._half, self.stored = master, self.param.dtype, None
-        if dtype is not None:
-            self.stored = self._blank(dtype)
-            if value is not None:
-                self.write(value)
+        self.stored = self._format.new_tensor(self.param.detach())
+        if self.stored is not None and value is not None:
+            self.write(value)
 
     def adopt(self, value: Tensor | None) -> None:
         """Make ``value``, which rounds to the parameter, its float32 master. None drops it."""
@@ -169,7 +166,7 @@ class FullValue:
         """The master as it is stored, under its key in ``optimizer.state``."""
         if self.stored is None:
             return {}
-        return {_FLOAT32_KEY if self.format == "float32" else _EXTRA_KEY: self.stored}
+        return {str(self._format.key): self.stored}
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Any]) -> None:
@@ -177,24 +174,22 @@ class FullValue:
 
         The parameter's own bits stay, since the model's weights may be loaded before or after.
         """
-        source = saved.get(_FLOAT32_KEY, saved.get(_EXTRA_KEY))
-        param = self.param.detach()
-        if source is None or param.dtype not in HALF_DTYPES or source is self.stored:
+        found, param = saved_master(saved), self.param.detach()
+        if found is None or param.dtype not in HALF_DTYPES or found[1] is self.stored:
             return
+        saved_format, source = found
         if self.format is None:
-            self.convert(_FORMAT_OF.get(source.dtype, "float32"))
+            self.convert(saved_format.name)
         if self.stored is None:
             return
         part = local_part(source, param).to(param.device)
-        if source.dtype == self.stored.dtype or (
-            self.format == "float32" and _EXTRA_KEY not in saved
-        ):
+        if saved_format is self._format:
             local(self.stored).copy_(part)
             return
-        value = local(self._decoded(like_shards(param, part)))
+        value = local(self._decoded(saved_format, like_shards(param, part)))
         unchanged = local(param).clone()
         self.write(like_shards(param, value))
-        if _FLOAT32_KEY in saved:
+        if saved_format.holds_value:
             is_master = value.to(param.dtype) == unchanged
             local(param).copy_(torch.where(is_master, local(param), unchanged))
 
@@ -204,11 +199,9 @@ class FullValue:
             found, shape = getattr(saved[key], "shape", saved[key]), tuple(self.param.shape)
             if found != shape:
                 return f"needs a {key} of shape {shape}, not {_plain(found)}"
-            usable = [torch.int8] + [torch.int16] * (self.param.dtype != torch.float16)
-            if key == _EXTRA_KEY and saved[key].dtype not in usable:
-                return (
-                    f"is {self.param.dtype}, which a {key} of {saved[key].dtype} does not continue"
-                )
+            master, dtype = saved_master({key: saved[key]}), self.param.dtype
+            if master is None or (dtype in HALF_DTYPES and dtype not in master[0].param_dtypes):
+                return f"is {dtype}, which a {key} of {saved[key].dtype} does not continue"
         return None
 
 

@@ -3,11 +3,10 @@
 import attrs
 import torch
 
+from paramreg.formats import HALF_DTYPES, halves
 from paramreg.formats.int32 import Int32, bits_of, select
-from paramreg.kernels import formats
 from paramreg.kernels.cpu.compiler import cpu_features
 from paramreg.kernels.kernel import Kernel
-from paramreg.kernels.layout import HALF_DTYPES
 from paramreg.rules.expression import Expr, in_order, rewritten
 
 
@@ -39,14 +38,14 @@ def _converts_float16() -> bool:
 def _widened(bits: Int32, dtype: torch.dtype) -> Expr:
     if dtype == torch.float16 and _converts_float16():
         return Expr("from_float16", bits.node)
-    return formats.from_half(bits, None, dtype, 0)
+    return halves.from_half(bits, None, dtype, 0)
 
 
 def _narrowed(value: Expr, dtype: torch.dtype) -> Int32:
     """The bits of the nearest half value; of two, the even one."""
     bits = bits_of(value)
     if dtype == torch.bfloat16:
-        return formats.to_bfloat16(value, ((bits >> 16) & 1) + 0x7FFF)
+        return select(value != value, 0xFFFF, (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16)
     if _converts_float16():
         return Int32(Expr("to_float16", value))
     size = bits & 0x7FFFFFFF

@@ -13,7 +13,8 @@ from paramreg.kernels import capacity
 from paramreg.kernels.kernel import GRAD
 from paramreg.kernels.launcher import Operands, SparseGradient, StepInputs
 from paramreg.kernels.layout import layout_of
-from paramreg.kernels.program import PARAM, program_for
+from paramreg.kernels.program import program_for
+from paramreg.kernels.storage import PARAM
 from paramreg.kernels.table import field
 from tests.kernels.gpu.rules import EveryOperation, Standardised
 from tests.optim.cases import assert_identical, model_of, train

@@ -1,0 +1,70 @@
+"""Conversions between float32 and the two half-precision dtypes, written on their bits.
+
+``noise`` is 16 random bits. Adding it below the last bit that is kept, and then truncating, is
+stochastic rounding, which has no bias.
+"""
+
+import torch
+
+from paramreg.formats.int32 import Int32, bits_of, constant, select, shortcut
+from paramreg.rules.expression import Expr
+
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+ROUND_TO_NEAREST = constant(0x8000)  # pass this as the noise
+
+SIGN_BIT, MAGNITUDE_BITS = 0x80000000, 0x7FFFFFFF
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+_EXPONENT_SHIFT = 112 << 23  # the difference between the exponent biases of float32 and float16
+
+
+def from_bfloat16(stored: Int32) -> Expr:
+    return (stored << 16).as_float()
+
+
+def to_bfloat16(value: Expr, noise: Int32) -> Int32:
+    return _keeping_nan(value, (bits_of(value) + noise) >> 16)
+
+
+def from_half(param: Int32, extra: Int32 | None, dtype: torch.dtype, extra_bits: int) -> Expr:
+    """Decode a half-precision parameter, and the signed ``extra`` bits that extend its mantissa.
+
+    Zero, infinity and NaN ignore the extra bits, which may be stale after an outside write.
+    """
+    spare_bits, infinity = (16, 0x7F80) if dtype == torch.bfloat16 else (13, 0x7C00)
+    magnitude = param & 0x7FFF
+    bits = (param if dtype == torch.bfloat16 else magnitude) << spare_bits
+    if extra is not None:
+        uses_extra = (magnitude > 0) & (magnitude < infinity)
+        bits += select(uses_extra, extra << (spare_bits - extra_bits), 0)
+    if dtype == torch.float16:
+        smallest = _SMALLEST_NORMAL_FLOAT16
+        denormal = bits_of((bits + bits_of(smallest)).as_float() - smallest)
+        normal = bits + select(magnitude < infinity, _EXPONENT_SHIFT, 2 * _EXPONENT_SHIFT)
+        bits = select(bits < 1 << 23, denormal, normal) | (param & SIGN_BIT)
+    return bits.as_float() if extra is None else bits.as_decoded()
+
+
+def to_half(value: Expr, noise: Int32, dtype: torch.dtype, extra_bits: int) -> tuple[Int32, Int32]:
+    """Return the bits of a half-precision parameter, and the extra bits that complete ``value``.
+
+    With extra bits, the parameter is the nearest half value, and ties round away from zero.
+    """
+    bits, spare_bits = bits_of(value), 16
+    if dtype == torch.float16:
+        # Build float16's bits with 13 more below them. Adding 2**-14 aligns the denormals.
+        smallest = _SMALLEST_NORMAL_FLOAT16
+        denormal = bits_of(abs(value) + smallest) - bits_of(smallest)
+        normal = (bits & MAGNITUDE_BITS) - _EXPONENT_SHIFT
+        bits, spare_bits = select(abs(value) < smallest, denormal, normal), 13
+    dropped_bits = spare_bits - extra_bits
+    if dropped_bits:
+        bits += noise >> (16 - dropped_bits)
+    param = (bits + (1 << (spare_bits - 1)) if extra_bits else bits) >> spare_bits
+    if dtype == torch.float16:
+        param = param.clamp_max(0x7C00) | ((bits_of(value) >> 16) & 0x8000)
+    return _keeping_nan(value, param), bits >> dropped_bits
+
+
+def _keeping_nan(value: Expr, rounded: Int32) -> Int32:
+    """Store a NaN as all ones, because rounding its bits could carry over and give zero."""
+    return shortcut(select(value != value, 0xFFFF, rounded), rounded, value == value)

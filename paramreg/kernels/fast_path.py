@@ -1,0 +1,53 @@
+"""The fast path of a kernel, which is valid only for ordinary blocks.
+
+The formats must handle NaN, infinity, denormal numbers and unexpected signs, but nearly all blocks
+hold none of them. So a format marks its costly values with ``int32.shortcut``, which names a
+cheaper value and the conditions under which the two are equal. This module separates the versions.
+"""
+
+import operator
+from collections.abc import Iterable
+
+import attrs
+
+from paramreg.kernels.kernel import Kernel
+from paramreg.rules.expression import Expr, Per, in_order, rewritten
+
+_GENERAL, _FAST, _FIRST_CONDITION = range(3)  # the arguments of a shortcut
+
+
+def without_shortcuts(values: Iterable[Expr]) -> list[Expr]:
+    """Return the values in their general form, which is right for every input."""
+    return rewritten(values, lambda node: node.args[_GENERAL] if node.op == "shortcut" else None)
+
+
+def general_only(kernel: Kernel) -> Kernel:
+    """Resolve a kernel's shortcuts without giving it a fast path."""
+    return kernel.with_results(without_shortcuts(kernel.results))
+
+
+def with_fast_path(kernel: Kernel) -> Kernel:
+    """Resolve a kernel's shortcuts, and set ``Kernel.fast`` if there are any."""
+    general = dict(zip(kernel.nodes, without_shortcuts(kernel.nodes), strict=True))
+    fast: dict[Expr, Expr] = {}
+    conditions: dict[Expr, None] = {}
+    # A row mean depends on every block of the row, so it always takes the general form.
+    for node in in_order(kernel.results, stop_at=["row_mean"]):
+        if node.per not in (Per.ELEMENT, Per.BLOCK):
+            fast[node] = general[node]
+        elif node.op == "shortcut":
+            fast[node] = fast[node.args[_FAST]]
+            conditions |= dict.fromkeys(fast[each] for each in node.args[_FIRST_CONDITION:])
+        else:
+            fast[node] = _with_arguments(node, [fast[argument] for argument in node.args])
+    resolved = kernel.with_results(general[result] for result in kernel.results)
+    if not conditions:
+        return resolved
+    fast_kernel = kernel.with_results(fast[result] for result in kernel.results)
+    return attrs.evolve(resolved, fast=attrs.evolve(fast_kernel, requires=tuple(conditions)))
+
+
+def _with_arguments(node: Expr, arguments: list[Expr]) -> Expr:
+    if all(map(operator.is_, arguments, node.args)):
+        return node
+    return Expr(node.op, *arguments, label=node.label, per=node.stated_per)
