@@ -121,6 +121,12 @@ def as_subclass(kind: type, data: Tensor, requires_grad: bool) -> Any:
     return Tensor._make_subclass(kind, data, requires_grad)
 
 
+def pass_as_parameter(tensor: Tensor) -> Tensor:
+    """Make ``isinstance(tensor, nn.Parameter)`` true, as ``Module.get_parameter`` requires."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
 def storage_id(tensor: Tensor) -> int:
     """Return a number that identifies the tensor's storage, even after it has been resized."""
     return tensor.untyped_storage()._cdata

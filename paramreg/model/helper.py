@@ -259,12 +259,13 @@ class ModelHelper(Scope):
         """Call ``function`` without keeping its activations, and recompute them in this scope."""
         frame = self._threads.cursor.frame
 
-        def in_scope(*args: Any) -> Any:
+        def in_scope(_: Any, *args: Any) -> Any:
             backward_pass = -1 if torch.compiler.is_compiling() else _backward_pass()
             with Entered(self._threads.cursor, frame._replace(backward_pass=backward_pass)):
                 return function(*args, **kwargs)
 
-        return torch.utils.checkpoint.checkpoint(in_scope, *args, use_reentrant=False)
+        # torch saves the random state only of devices that it finds among positional arguments.
+        return torch.utils.checkpoint.checkpoint(in_scope, kwargs, *args, use_reentrant=False)
 
     def get_params(self, scope: str | None = None) -> list[ParamInfo]:
         """Return the parameters, frozen or not, in the current scope or an absolute one."""

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.training import combinations
-from tests.training.test_ranks import ROOT
+from tests.training.distributed.test_strategy import ROOT
 from tests.training.toys import assert_same_run, weights
 
 SEEDS_ON_RANKS = (8, 11, 15)

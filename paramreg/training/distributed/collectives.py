@@ -1,4 +1,4 @@
-"""Collectives for what DDP does not carry: half and sparse gradients, and computed parameters."""
+"""Collectives for what DDP does not reduce: half and sparse gradients, and buffers."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -11,7 +11,7 @@ from paramreg.registry.row_gradients import fold_row_gradients
 
 BUCKET_ELEMENTS = 1 << 22
 
-# What one rank holds for a parameter: one of these, or the number of rows of a sparse gradient.
+# A rank describes a gradient by one of these, or by its number of rows if it is sparse.
 NO_GRADIENT, DENSE = -1, -2
 
 
@@ -43,17 +43,17 @@ def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], Tensor
 
 
 def broadcast(tensors: Iterable[Tensor]) -> None:
-    """Give the tensors rank 0's values."""
+    """Overwrite the tensors with rank 0's values."""
 
     def collective(flat: Tensor) -> Tensor:
-        dist.broadcast(flat.view(torch.uint8), src=0)  # as bytes, which every backend carries
+        dist.broadcast(flat.view(torch.uint8), src=0)  # every backend supports bytes
         return flat
 
     _in_buckets(tensors, collective)
 
 
 def average(tensors: Iterable[Tensor]) -> None:
-    """Give the tensors their mean over the ranks, worked out in float32 at least."""
+    """Replace the tensors by their mean over the ranks, computed in at least float32."""
 
     def collective(flat: Tensor) -> Tensor:
         wide = flat.to(_at_least_float32(flat.dtype))
@@ -64,7 +64,7 @@ def average(tensors: Iterable[Tensor]) -> None:
 
 
 def sync_computed(computed: Sequence[ParamInfo]) -> None:
-    """Make computed parameters equal on all ranks, as each declares. Integers are copied."""
+    """Average or broadcast each computed value, as its record says. Integers are broadcast."""
     averaged = {i for i in computed if i.sync == "average" and i.param.is_floating_point()}
     average(info.param for info in computed if info in averaged)
     broadcast(info.param for info in computed if info not in averaged)
@@ -83,7 +83,10 @@ def gradient_layout(info: ParamInfo) -> int:
 
 
 def average_gradients(infos: Sequence[ParamInfo], layouts: Sequence[Sequence[int]]) -> None:
-    """Average gradients, given each rank's ``gradient_layout``. One that no rank has stays None."""
+    """Average gradients over the ranks. A gradient that no rank has stays None.
+
+    ``layouts`` holds, for each parameter, every rank's ``gradient_layout``.
+    """
     dense = []
     for info, held in zip(infos, layouts, strict=True):
         param = info.param
@@ -99,7 +102,7 @@ def average_gradients(infos: Sequence[ParamInfo], layouts: Sequence[Sequence[int
 
 
 def _average_rows(table: Tensor, counts: list[int]) -> Tensor:
-    """Exchange the touched rows alone. Every rank sums the same rows in the same order."""
+    """Average a sparse gradient. Every rank sums the same rows in the same order."""
     grad_dtype = table.grad_dtype or table.dtype
     rows = torch.zeros(max(counts), dtype=torch.int64, device=table.device)
     values = table.new_zeros(max(counts), *table.shape[1:], dtype=_at_least_float32(grad_dtype))

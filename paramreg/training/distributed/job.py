@@ -42,6 +42,7 @@ class Job:
         timeout: How long a collective waits for the other ranks.
         before_collective: If set, ``gather_numbers`` and ``gather_objects`` call it first. While
             parameters are gathered on demand, it answers the other ranks' remaining requests.
+        is_out_of_step: Set when this rank has failed while the others wait for it in a collective.
     """
 
     # The job inside ``running``. It is for tasks, whose methods are not given the job.
@@ -55,6 +56,7 @@ class Job:
         self.device = device
         self.timeout = datetime.timedelta(seconds=timeout)
         self.before_collective: Callable[[], None] | None = None
+        self.is_out_of_step = False
 
     def join(self) -> None:
         """Create the default process group, unless the caller has, and settle this rank's device.
@@ -159,11 +161,17 @@ class Job:
         try:
             yield
         except Exception as error:
-            if not isinstance(error, PeerLost) and not _is_lost_contact(error):
+            if not isinstance(error, PeerLost) and self.can_communicate_after(error):
                 with contextlib.suppress(PeerLost, RuntimeError):
                     self.gather_objects(_Failure(self._describe(error)))
             raise
         self.gather_objects(None)
+
+    def can_communicate_after(self, error: Exception) -> bool:
+        """Return whether collectives still work after this error in ``failing_together``."""
+        if isinstance(error, PeerLost):
+            return error._is_reachable
+        return not self.is_out_of_step and not _is_lost_contact(error)
 
     def first_error(self) -> str | None:
         """Return the error message of the first rank that failed in this run, if one has."""
@@ -191,11 +199,6 @@ class Job:
         if isinstance(error, PeerLost):
             return str(error)
         return f"Rank {self.rank} failed with {type(error).__name__}: {error}"
-
-
-def can_communicate_after(error: Exception) -> bool:
-    """Return whether collectives still work after ``failing_together`` has raised this error."""
-    return error._is_reachable if isinstance(error, PeerLost) else not _is_lost_contact(error)
 
 
 def _is_lost_contact(error: Exception) -> bool:

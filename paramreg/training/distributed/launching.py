@@ -16,7 +16,7 @@ from paramreg.errors import ConfigError, TrainingError
 def launch(nproc: int, argv: Sequence[str], *, module: str = "paramreg") -> int:
     """Run ``python -m module *argv`` on ``nproc`` ranks, and return the job's exit status.
 
-    When one rank fails, the others are ended. A signal is passed on to all of them.
+    When one rank fails, the others are terminated. A signal is passed on to all of them.
     """
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -42,7 +42,7 @@ def launch(nproc: int, argv: Sequence[str], *, module: str = "paramreg") -> int:
         return 128 + stopped.sigval
     except ChildFailedError as failed:
         statuses = {rank: failure.exitcode for rank, failure in failed.failures.items()}
-        # The launcher ends the survivors with SIGTERM, so that signal is not a cause.
+        # The launcher itself sends SIGTERM to the surviving ranks, so that is not the cause.
         for rank, status in statuses.items():
             if status < 0 and (status != -signal.SIGTERM or max(statuses.values()) < 0):
                 name = signal.Signals(-status).name
@@ -53,7 +53,7 @@ def launch(nproc: int, argv: Sequence[str], *, module: str = "paramreg") -> int:
 
 @contextlib.contextmanager
 def _launcher_environment(nproc: int) -> Iterator[None]:
-    """Set defaults for the ranks, and undo what the launcher does to this process."""
+    """Set the ranks' default environment. Afterwards, restore this process's and its handlers."""
     environment = dict(os.environ)
     names = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
@@ -62,7 +62,7 @@ def _launcher_environment(nproc: int) -> Iterator[None]:
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    # The ranks report their own errors, which the launcher's account would bury.
+    # The ranks report their own errors, and the launcher's long log would bury them.
     disabled = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -12,6 +12,8 @@ import attrs
 import torch
 import torch.distributed as dist
 
+from paramreg import torch_private
+
 
 @attrs.define(eq=False)
 class DefaultGroup:
@@ -58,7 +60,7 @@ class DefaultGroup:
         has_raised = self.has_failed or hasattr(sys, "last_value")  # set for an uncaught error
         if has_raised and self.device.type != "cpu":
             # Destroying an NCCL group is a collective, which the other ranks may never join.
-            dist.distributed_c10d._abort_process_group()
+            torch_private.abort_process_groups()
         else:
             dist.destroy_process_group()
         gc.collect()

@@ -17,9 +17,8 @@ from paramreg.training.distributed.job import Job
 class Strategy:
     """Training in one process, and the base of the other strategies.
 
-    An instance serves one stage.
-    A step is ``begin_step``, then ``backward`` for each micro-batch, then ``end_step``. By then
-    each gradient is the mean of the ranks' gradients, or None if no rank had one.
+    A step calls ``begin_step``, then ``backward`` for each micro-batch, then ``end_step``. After
+    that, each gradient is the mean of the ranks' gradients, or None if no rank had one.
     """
 
     mesh: Any = None  # the device mesh, if the model is sharded
@@ -37,27 +36,27 @@ class Strategy:
             optimizer.backward(loss)
 
     def end_step(self, numbers: list[float]) -> list[list[float]]:
-        """Finish the gradients, and return every rank's ``numbers``."""
+        """Finish reducing the gradients, and return every rank's ``numbers``."""
         return [numbers]
 
     @contextlib.contextmanager
     def inference(self) -> Iterator[None]:
-        """Let each rank run the model on its own, without gradients."""
+        """Return a context in which the model can run without gradients."""
         yield
 
-    def release(self) -> None:
+    def unwrap(self) -> None:
         """Turn the model back into an ordinary module. Every rank calls this."""
 
     def finish(self, weights: Path | None) -> None:
-        """``release`` at the end of a run, whose final values are in the file ``weights``."""
-        self.release()
+        """Unwrap the model at the end of a run. ``weights`` is the file with its final values."""
+        self.unwrap()
 
     def close(self) -> None:
         """Remove hooks, without communication. This is called after an error too."""
 
 
 class Parallel(Strategy):
-    """Several ranks, which start from rank 0's values and keep their computed parameters equal."""
+    """The base for several ranks. They start from rank 0's values, and keep their buffers equal."""
 
     def __init__(self, model: nn.Module, job: Job) -> None:
         super().__init__(model, job)
@@ -73,7 +72,7 @@ class Parallel(Strategy):
 
 
 class Anchor(nn.Module):
-    """Add zero times a parameter to a loss, so that even an idle rank has a backward pass."""
+    """Adds zero times a parameter to the loss, so that a rank with no loss can run backward."""
 
     def __init__(self, device: torch.device, **children: nn.Module) -> None:
         super().__init__()

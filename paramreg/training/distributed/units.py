@@ -1,4 +1,4 @@
-"""Choose the parts of a model that are gathered, or recomputed, as one."""
+"""Find a model's units: the modules that are sharded, or recomputed, as a whole."""
 
 import collections
 import fnmatch
@@ -16,10 +16,10 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def find_units(model: nn.Module, patterns: Sequence[str], key: str) -> dict[str, nn.Module]:
-    """Return the modules that the patterns name, by name, in the model's order.
+    """Return the modules that match the patterns, by name and in the model's order.
 
-    A pattern is a class name, or a glob of module or scope names, which takes its outermost
-    matches. One that matches nothing is an error about the setting ``key``.
+    A pattern is a class name, or a glob of module or scope names. A glob selects only its outermost
+    matches. A pattern that matches nothing raises an error that names the setting ``key``.
     """
     modules = dict(_submodules(model))
     chosen: set[str] = set()
@@ -33,7 +33,7 @@ def find_units(model: nn.Module, patterns: Sequence[str], key: str) -> dict[str,
         if not found:
             known = dict.fromkeys([*(type(m).__name__ for m in modules.values()), *modules])
             raise ConfigError(
-                f"{key}: {pattern!r} is no class or name of a module within the model. "
+                f"{key}: {pattern!r} is not the class or the name of any submodule. "
                 f"{suggest(pattern, known)}",
                 key=key,
             )
@@ -56,8 +56,8 @@ def find_modules(model: nn.Module, names: Sequence[str]) -> list[nn.Module]:
 def default_units(module: nn.Module, path: str = "") -> list[str]:
     """Return the names of the outermost repeated blocks, and of large layers outside them.
 
-    Siblings are repeated if they have one class, and either are in a container such as a
-    ``ModuleList`` or have names that differ only in digits.
+    Sibling modules count as repeated if they have the same class, and either sit in a container
+    such as a ``ModuleList`` or have names that differ only in their digits.
     """
     children = {name: child for name, child in _children(module) if _has_parameters(child)}
     kinds = {
@@ -76,7 +76,7 @@ def default_units(module: nn.Module, path: str = "") -> list[str]:
 
 
 def _holds_blocks(container: nn.Module) -> bool:
-    """Whether it is a numbered list of modules with layers inside, as a stage of a ResNet is."""
+    """Return whether this is a numbered list of multi-layer blocks, like a stage of a ResNet."""
     return all(
         name.isdigit() and any(map(_has_parameters, child.children()))
         for name, child in _children(container)

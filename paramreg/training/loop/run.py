@@ -15,7 +15,7 @@ from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
 from paramreg.registry.growth import fresh_values
 from paramreg.training import checkpoints, events
-from paramreg.training.distributed.job import Job, can_communicate_after
+from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.inputs import datasets, streams
 from paramreg.training.inputs.loading import StepData, StepSource
@@ -269,7 +269,7 @@ class Run:
         try:
             self.evaluator.evaluate()
         except Exception as error:
-            if can_communicate_after(error):
+            if self.job.can_communicate_after(error):
                 self._save_after_failed_evaluation(record, seconds)
             raise
         if self.job.broadcast_object(self.report.stop_reason is not None):

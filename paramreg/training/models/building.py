@@ -1,4 +1,4 @@
-"""Build a task's model, give it its first values and number formats, and place it on the ranks."""
+"""Build a task's model, initialize and cast it, and place it on the ranks."""
 
 import contextlib
 import copy
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 
 def build(stage: StageRecipe, task: Task, train_data: Dataset | None) -> nn.Module:
+    """Seed the random generators, and call the task's ``build_model``."""
     seed_all("model", stage.recipe.seed)
     return checked_model(task.build_model(train_data), task, "build_model")
 
@@ -40,10 +41,10 @@ def _build_on_meta(stage: StageRecipe, task: Task, train_data: Dataset | None) -
     """Return the model built on the meta device, or None if it cannot be built there."""
     try:
         with torch.device("meta"):
-            return build(stage, copy.copy(task), train_data)  # it may keep meta tensors
+            return build(stage, copy.copy(task), train_data)  # the task may keep meta tensors
     except memory.TooLarge:
         raise
-    except Exception:  # it reads values or loads a file; a real fault shows in the real build
+    except Exception:  # it may need real values, and a true error recurs in the real build
         return None
 
 
@@ -69,14 +70,14 @@ def _build_checked(
     shards: int,
     around: Callable[[], contextlib.AbstractContextManager],
 ) -> nn.Module:
-    """Build a model within ``around()``. A large one is first checked against the memory."""
+    """Build the model inside ``around()``. If it is large, first check that it fits in memory."""
     with contextlib.suppress(memory.LargeBuild), around(), memory.stop_when_large():
         return build(stage, task, train_data)
     with memory.weights_within(memory.limit(torch.device("cpu")) * shards):
-        outline = _build_on_meta(stage, task, train_data)
-    if outline is not None:
+        meta_model = _build_on_meta(stage, task, train_data)
+    if meta_model is not None:
         memory.check_fits(
-            _describe(stage, outline, 1), Registry.from_module(outline), device, shards
+            _describe(stage, meta_model, 1), Registry.from_module(meta_model), device, shards
         )
     with around():
         return build(stage, task, train_data)
@@ -98,14 +99,14 @@ def cast(registry: Registry, precision: Precision, masters: Any = "float32") -> 
 
 
 def flatten_recurrent_weights(model: nn.Module) -> None:
-    """Put each RNN's weights in one piece of memory for cuDNN, which a cast has undone."""
+    """Make each RNN's weights contiguous again for cuDNN, after a cast has separated them."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
 
 
 def _cast_to_train(stage: StageRecipe, model: nn.Module) -> Registry:
-    """Cast the model, with each master in the format of its rule, and return its registry."""
+    """Cast the model, with the master formats that its rules ask for. Return its registry."""
     registry, precision = Registry.from_module(model), stage.recipe.precision
     masters = "float32" if precision.params == "float32" else stage.master_formats(registry)
     cast(registry, precision, masters)
@@ -143,7 +144,7 @@ def next_strategy(
     *,
     grow: bool,
 ) -> Strategy:
-    """Hand the model on to the next stage, through ``Task.grow`` if ``grow`` is set."""
+    """Pass the model to the next stage, through ``Task.grow`` if ``grow`` is set."""
     if earlier.mesh is not None and not grow:
         return earlier
     model, job, cast_model = earlier.model, earlier.job, functools.partial(_cast_to_train, stage)
@@ -158,7 +159,7 @@ def next_strategy(
         inherit_values(grown.registry, earlier.registry)
         return grown
 
-    earlier.release()
+    earlier.unwrap()
     if grow:
         batches = stage.batches(task, train_data, job.device, job)
         model = checked_model(task.grow(model.eval(), train_data, batches), task, "grow")

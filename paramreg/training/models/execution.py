@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError
 from paramreg.model import ModelHelper
 from paramreg.registry.modules import Scope
@@ -16,15 +17,13 @@ from paramreg.training.distributed.units import find_units
 
 
 def compiled(loss: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a task's ``loss``. That covers all it calls, and leaves the model as it is."""
+    """Compile a task's ``loss``. This covers everything it calls, and does not wrap the model."""
     fast = torch.compile(loss)
 
     def call(model: nn.Module, batch: Any) -> Any:
         try:
             return fast(model, batch)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
-            raise _cannot_compile(error) from error
-        except torch._inductor.exc.InductorError as error:
+        except torch_private.compiler_errors() as error:
             raise _cannot_compile(error) from error
 
     return call
@@ -41,8 +40,9 @@ def _cannot_compile(error: Exception) -> ConfigError:
 
 @contextlib.contextmanager
 def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
-    """Within this, the named units keep only their inputs, and run again during backward."""
+    """Apply activation checkpointing to the named modules and scopes, inside the block."""
     units = find_units(model, patterns, "train.recompute") if patterns else {}
+    device = next(model.parameters()).device
     with contextlib.ExitStack() as stack:
         scopes = {unit for unit in units.values() if type(unit) is Scope}
         for helper in (module for module in model.modules() if isinstance(module, ModelHelper)):
@@ -54,12 +54,11 @@ def recomputing(model: nn.Module, patterns: Sequence[str]) -> Iterator[None]:
                 continue
             if type(unit).forward is nn.Module.forward:
                 raise ConfigError(
-                    f"{name!r} has no forward pass of its own to run again. Name the modules "
-                    "within it.",
+                    f"{name!r} has no forward method to recompute. Name the modules inside it.",
                     key="train.recompute",
                 )
             stack.callback(_restore_forward, unit, vars(unit).get("forward"))
-            unit.forward = _recomputed(unit)
+            unit.forward = _recomputed(unit, device)
         yield
 
 
@@ -69,24 +68,27 @@ def _restore_forward(unit: nn.Module, own: Any) -> None:
         unit.forward = own
 
 
-def _recomputed(unit: nn.Module) -> Callable[..., Any]:
+def _recomputed(unit: nn.Module, device: torch.device) -> Callable[..., Any]:
     forward = unit.forward
+    # torch saves the random state of the devices that the positional tensors are on. Without this
+    # one, a module that is called by keyword would draw another dropout mask in backward.
+    on_device = torch.empty(0, device=device)
     options: dict[str, Any] = {"use_reentrant": False}
-    # A compiled graph leaves out the second update of a buffer by itself.
-    eager = options | {"context_fn": lambda: (contextlib.nullcontext(), _KeepBuffers(unit))}
+    # A compiled graph does not update buffers a second time, so only eager mode needs this.
+    eager = options | {"context_fn": lambda: (contextlib.nullcontext(), PreservedBuffers(unit))}
 
     @functools.wraps(forward)
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         chosen = options if torch.compiler.is_compiling() else eager
-        return checkpoint(functools.partial(forward, **kwargs), *args, **chosen)
+        return checkpoint(lambda _, *args: forward(*args, **kwargs), on_device, *args, **chosen)
 
     return run
 
 
-class _KeepBuffers:
-    """Undoes what a second run does to buffers, such as a batch norm's running statistics."""
+class PreservedBuffers:
+    """A context that discards updates to buffers, such as a batch norm's running statistics."""
 
     def __init__(self, unit: nn.Module) -> None:
         self._unit = unit
@@ -99,8 +101,8 @@ class _KeepBuffers:
             for name, buffer in module.named_buffers(recurse=False)
         ]
         for module, name, buffer in self._kept:
-            module._buffers[name] = buffer.clone()
+            torch_private.buffer_dict(module)[name] = buffer.clone()
 
     def __exit__(self, *error: object) -> None:
         for module, name, buffer in self._kept:
-            module._buffers[name] = buffer
+            torch_private.buffer_dict(module)[name] = buffer

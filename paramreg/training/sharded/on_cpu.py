@@ -1,4 +1,4 @@
-"""What sharding needs on CPUs, where gloo and glibc stand in for NCCL and a caching allocator."""
+"""What sharding needs on CPUs, which have neither NCCL nor a caching allocator."""
 
 import ctypes
 import sys
@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 TRIMMED_EVERY_BYTES = 1 << 24
-TRIMMED_MODEL_BYTES = 1 << 28  # a smaller model's heap is not worth the page faults
+TRIMMED_MODEL_BYTES = 1 << 28  # for a smaller model, the page faults cost more than it saves
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 class Heap:
-    """Gives freed memory back to the system.
+    """Returns freed memory to the operating system.
 
-    glibc seldom reuses the hole that a freed unit leaves. Left alone, a rank's heap grows to
-    several times what it holds.
+    glibc seldom reuses the memory of a freed unit. Without trimming, a rank's heap grows to several
+    times the size of its live tensors.
     """
 
     def __init__(self, device: torch.device, model_bytes: int) -> None:
@@ -33,14 +33,14 @@ class Heap:
 
 
 class _Collective:
-    """What FSDP2 asks of a collective of one's own. These are over when they return."""
+    """The base of custom collectives for FSDP2. They are synchronous."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
 
 class AllGather(_Collective):
-    """An all-gather as direct sends. gloo's own goes through a second buffer."""
+    """An all-gather made of direct sends. gloo's own needs a second buffer."""
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, **options: Any
@@ -55,14 +55,15 @@ class AllGather(_Collective):
 
 
 class ReduceScatter(_Collective):
-    """A reduce-scatter as an all-to-all and a sum. gloo's own sends twice the bytes."""
+    """A reduce-scatter made of an all-to-all and a sum. gloo's own sends twice as many bytes."""
 
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, **options: Any
     ) -> None:
         received = torch.empty_like(input_tensor)
         dist.all_to_all_single(received, input_tensor, group=group)
-        input_tensor.untyped_storage().resize_(0)  # FSDP2 keeps it for a stream that a CPU lacks
+        # FSDP2 keeps the input alive for the sake of GPU streams. Here it can be freed at once.
+        input_tensor.untyped_storage().resize_(0)
         torch.sum(received.view(group.size(), -1), dim=0, out=output_tensor)
         if op == dist.ReduceOp.AVG:
             output_tensor /= group.size()

@@ -1,4 +1,4 @@
-"""Recipes for the contents of a storage, which give the same bits each time that they are run."""
+"""Traces of how a storage got its contents. Replaying one gives the same bits every time."""
 
 import collections
 import contextlib
@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, TypeAlias, TypeGuard
 import attrs
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves, tree_unflatten
+
+from paramreg.torch_private import pytree
 
 # ``normal_`` works on 16 elements at a time, and draws the last 16 again if there is a remainder.
-# So blocks of a multiple of 16, with the remainder added to the last, draw what one call does.
+# So filling in blocks gives the same numbers as one call, if each block is a multiple of 16 long
+# and the last block takes the remainder.
 BLOCK_ELEMENTS = 1 << 21
 
 
@@ -27,8 +29,8 @@ def _state_of(generator: torch.Generator | None) -> Tensor | None:
 
 
 @contextlib.contextmanager
-def _drawing(generator: torch.Generator | None, state: Tensor | None) -> Iterator[None]:
-    """Put a generator into an earlier state for a block."""
+def _rewound(generator: torch.Generator | None, state: Tensor | None) -> Iterator[None]:
+    """Temporarily put a generator back into an earlier state."""
     if generator is None or state is None:
         yield
         return
@@ -42,9 +44,9 @@ def _drawing(generator: torch.Generator | None, state: Tensor | None) -> Iterato
 
 @attrs.frozen(eq=False)
 class Fill:
-    """Constants or random numbers over a range of elements, on top of an earlier ``Fill``.
+    """A range of elements filled with a constant or random numbers, after an earlier ``Fill``.
 
-    Any part of it can be made without the rest. Elements that nothing has filled are zero.
+    Any part can be replayed without the rest. Elements that nothing has filled are zero.
     """
 
     dtype: torch.dtype
@@ -56,8 +58,11 @@ class Fill:
     cost: int = 1
 
     @staticmethod
-    def record(func: Any, args: tuple, kwargs: dict[str, Any], old: "Recipe") -> "Fill | None":
-        """Return the recipe after a fill, having advanced its generator; None if it is no Fill."""
+    def record(func: Any, args: tuple, kwargs: dict[str, Any], old: "Trace") -> "Fill | None":
+        """Trace a call that fills a tensor, and advance its generator as the call would.
+
+        Returns None if the call cannot be described as a ``Fill``.
+        """
         target, rest = args[0], args[1:]
         start, count = target.storage_offset(), target.numel()
         earlier = old if target.nbytes < old.nbytes else None
@@ -93,7 +98,7 @@ class Fill:
             if low < high:
                 part = out[low - start : high - start]
                 block = part if len(part) == stop - first else out.new_empty(stop - first)
-                with _drawing(self.generator, state):
+                with _rewound(self.generator, state):
                     self.fill(block)
                 if block is not part:
                     part.copy_(block[low - first : high - first])
@@ -101,14 +106,14 @@ class Fill:
 
 @attrs.frozen(eq=False)
 class Argument:
-    """A tensor that an operation was given: a view of a recipe's storage, or of a copy."""
+    """An operation's input, as a view of a traced storage or of a saved copy."""
 
-    source: "Recipe | UntypedStorage"
+    source: "Trace | UntypedStorage"
     dtype: torch.dtype
     geometry: tuple[Any, ...]
 
     @staticmethod
-    def of(tensor: Tensor, source: "Recipe | UntypedStorage") -> "Argument":
+    def of(tensor: Tensor, source: "Trace | UntypedStorage") -> "Argument":
         geometry = tensor.storage_offset(), tensor.size(), tensor.stride()
         return Argument(source, tensor.dtype, geometry)
 
@@ -117,7 +122,7 @@ class Argument:
 
 
 class Reread(NamedTuple):
-    """A tensor that an operation was given, and that a weight file has."""
+    """An operation's input that can be read again from a weight file."""
 
     read: Callable[[], Tensor]
 
@@ -139,7 +144,7 @@ class Operation:
         func: Any, inputs: list[Any], spec: Any, written: list[int], kwargs: dict[str, Any]
     ) -> "Operation":
         """Describe a call that is about to be made."""
-        cost = 1 + max((recipe.cost for recipe in _recipes(inputs)), default=0)
+        cost = 1 + max((trace.cost for trace in _traces(inputs)), default=0)
         generator = _generator(func, kwargs)
         state = _state_of(generator)
         return Operation(func, inputs, spec, written, generator, state, cost)
@@ -158,80 +163,80 @@ class Result:
         return self.operation.cost
 
 
-Recipe: TypeAlias = Fill | Result
+Trace: TypeAlias = Fill | Result
 
 
-def _recipes(inputs: list[Any]) -> list[Recipe]:
+def _traces(inputs: list[Any]) -> list[Trace]:
     sources = (item.source for item in inputs if isinstance(item, Argument))
-    return list(dict.fromkeys(source for source in sources if isinstance(source, Recipe)))
+    return list(dict.fromkeys(source for source in sources if isinstance(source, Trace)))
 
 
-def is_streamed(recipe: Recipe, tensor: Tensor) -> TypeGuard[Fill]:
-    """Whether rows of this view of the recipe's storage can be made without the other rows."""
-    return isinstance(recipe, Fill) and recipe.dtype == tensor.dtype and tensor.is_contiguous()
+def can_replay_rows(trace: Trace, tensor: Tensor) -> TypeGuard[Fill]:
+    """Return whether some rows of this view can be replayed without the others."""
+    return isinstance(trace, Fill) and trace.dtype == tensor.dtype and tensor.is_contiguous()
 
 
-def make_rows(recipe: Fill, tensor: Tensor, rows: slice) -> Tensor:
-    """Return some rows of a view of the recipe's storage."""
+def make_rows(trace: Fill, tensor: Tensor, rows: slice) -> Tensor:
+    """Return some rows of a view of the trace's storage."""
     values = tensor.new_empty(rows.stop - rows.start, *tensor.shape[1:])
-    recipe.write(values.view(-1), int(tensor.storage_offset()) + rows.start * tensor.stride(0))
+    trace.write(values.view(-1), int(tensor.storage_offset()) + rows.start * tensor.stride(0))
     return values
 
 
-def write_rows(recipe: Fill, tensor: Tensor, rows: Tensor) -> None:
-    """Make the blocks of a tensor that hold these rows."""
+def write_rows(trace: Fill, tensor: Tensor, rows: Tensor) -> None:
+    """Replay, in place, the blocks of a tensor that contain these rows."""
     width = max(1, tensor.stride(0))
     each = max(1, BLOCK_ELEMENTS // width)
     for first in (rows.clamp(0, len(tensor) - 1) // each * each).unique().tolist():
         block = tensor.data[first : first + each]
-        recipe.write(block.view(-1), int(block.storage_offset()))
+        trace.write(block.view(-1), int(block.storage_offset()))
 
 
-def run_into(recipe: Recipe, storage: UntypedStorage) -> None:
-    """Give a freed storage its memory and contents."""
-    if isinstance(recipe, Fill):
-        storage.resize_(recipe.nbytes)
-        recipe.write(torch.empty(0, dtype=recipe.dtype, device="cpu").set_(storage), 0)
+def run_into(trace: Trace, storage: UntypedStorage) -> None:
+    """Reallocate a freed storage, and replay its contents into it."""
+    if isinstance(trace, Fill):
+        storage.resize_(trace.nbytes)
+        trace.write(torch.empty(0, dtype=trace.dtype, device="cpu").set_(storage), 0)
     else:
-        contents = run(recipe)
-        storage.resize_(recipe.nbytes)
+        contents = run(trace)
+        storage.resize_(trace.nbytes)
         storage.copy_(contents)
 
 
 @torch.no_grad()
-def run(recipe: Recipe) -> UntypedStorage:
-    """Return a new storage with the contents. A step that several need is made only once."""
-    uses = collections.Counter([recipe])
-    waiting = [recipe]
+def run(trace: Trace) -> UntypedStorage:
+    """Replay a trace into a new storage. An intermediate result is computed only once."""
+    uses = collections.Counter([trace])
+    waiting = [trace]
     while waiting:
         step = waiting.pop()
-        for needed in _recipes(step.operation.inputs) if isinstance(step, Result) else ():
+        for needed in _traces(step.operation.inputs) if isinstance(step, Result) else ():
             uses[needed] += 1
             waiting += [needed] * (uses[needed] == 1)
-    return _make(recipe, uses, {})
+    return _make(trace, uses, {})
 
 
-def _make(recipe: Recipe, uses: Any, made: dict[Recipe, UntypedStorage]) -> UntypedStorage:
-    if recipe in made:
-        storage = made.pop(recipe)
-    elif isinstance(recipe, Fill):
-        run_into(recipe, storage := UntypedStorage(0, device="cpu"))
+def _make(trace: Trace, uses: Any, made: dict[Trace, UntypedStorage]) -> UntypedStorage:
+    if trace in made:
+        storage = made.pop(trace)
+    elif isinstance(trace, Fill):
+        run_into(trace, storage := UntypedStorage(0, device="cpu"))
     else:
-        operation = recipe.operation
-        # The deepest first, so that few finished inputs wait in memory.
-        order = sorted(_recipes(operation.inputs), key=lambda needed: -needed.cost)
+        operation = trace.operation
+        # Replay the deepest input first, so that few finished inputs wait in memory.
+        order = sorted(_traces(operation.inputs), key=lambda needed: -needed.cost)
         storages: dict[Any, UntypedStorage] = {r: _make(r, uses, made) for r in order}
         for source in {operation.inputs[position].source for position in operation.written}:
-            if source in made or source not in storages:  # others need it as it is
+            if source in made or source not in storages:  # later operations need it unchanged
                 storages[source] = storages.get(source, source).clone()
         leaves = [_value(item, storages) for item in operation.inputs]
-        args, kwargs = tree_unflatten(leaves, operation.spec)
-        with _drawing(operation.generator, operation.state), torch.autocast("cpu", enabled=False):
+        args, kwargs = pytree().tree_unflatten(leaves, operation.spec)
+        with _rewound(operation.generator, operation.state), torch.autocast("cpu", enabled=False):
             result = operation.func(*args, **kwargs)
-        storage = [*leaves, *tree_leaves(result)][recipe.position].untyped_storage()
-    uses[recipe] -= 1
-    if uses[recipe]:
-        made[recipe] = storage
+        storage = [*leaves, *pytree().tree_leaves(result)][trace.position].untyped_storage()
+    uses[trace] -= 1
+    if uses[trace]:
+        made[trace] = storage
     return storage
 
 

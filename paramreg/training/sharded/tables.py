@@ -1,8 +1,8 @@
 """Embedding tables that are sharded by rows.
 
 A lookup sends each index to the rank that owns its row. The owner sums its rows of each bag, and
-sends the sums back. At the end of a step their gradients go the same way, and wait on the owner's
-record as sparse gradients.
+sends the sums back. At the end of a step, the gradients of the sums go to the owners in the same
+way, and are stored on the table's record as sparse gradients.
 """
 
 import inspect
@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError
 from paramreg.model.sparse_lookup import bag_sizes, checked_indices
 from paramreg.registry import ParamInfo
@@ -32,7 +32,7 @@ class Bags(NamedTuple):
     rows: Tensor
     bags: Tensor
     weights: Tensor
-    number: int  # of bags
+    num_bags: int
 
     @staticmethod
     def of_single(rows: Tensor) -> "Bags":
@@ -42,13 +42,13 @@ class Bags(NamedTuple):
 
 
 class _Parts(NamedTuple):
-    """Bags, cut into one part for each owner of some of their rows, as that owner gets them."""
+    """What an owner receives: for each bag that has some of its rows, the part with those rows."""
 
-    rows: Tensor  # counted from the start of the shard
-    sizes: Tensor  # of each part
+    rows: Tensor  # indices into the owner's shard
+    sizes: Tensor  # the number of rows in each part
     weights: Tensor
     sent: list[int]  # how many parts went to each rank
-    received: list[int]
+    received: list[int]  # how many came from each rank
     sent_bags: Tensor  # the bag of each part that was sent
 
 
@@ -59,13 +59,13 @@ def _all_to_all(values: Tensor, sent: list[int], received: list[int], group: Any
 
 
 class ShardedTable:
-    """One rank's rows of a table, and its side of the lookups.
+    """One rank's rows of a table, and its part in the lookups of all ranks.
 
     Attributes:
-        request_round: Has all ranks call ``exchange``.
+        request_lookup: Makes all ranks call ``serve_lookups``.
     """
 
-    request_round: Callable[[], None]
+    request_lookup: Callable[[], None]
 
     def __init__(self, info: ParamInfo, mesh: Any, device: torch.device) -> None:
         self.info, self._mesh, self._device = info, mesh, device
@@ -79,20 +79,20 @@ class ShardedTable:
         self._gradients: list[tuple[Bags, Tensor]] = []
         self.use = UNUSED
 
-    def stand_in(self) -> Tensor:
+    def placeholder(self) -> Tensor:
         """Return what the model sees in place of the table while it runs."""
         data = local(self.shard).new_zeros(()).expand(self.shard.shape)
-        stand_in = Tensor._make_subclass(_StandIn, data, self.shard.requires_grad)
-        stand_in.table = self
-        return stand_in
+        placeholder = torch_private.as_subclass(_Placeholder, data, self.shard.requires_grad)
+        placeholder.table = self
+        return torch_private.pass_as_parameter(placeholder)
 
     def _send(self, bags: Bags, group: Any) -> _Parts:
-        """Send each part to its owner, in every group of shards that lies within ``group``."""
+        """Send each part to its owner, in every replica of the table that ``group`` spans."""
         owners_in_group = self._mesh.size(self._mesh.ndim - 1)
         copies = dist.get_world_size(group) // owners_in_group
         rows_each = max(1, rows_of(self._length, self._mesh, position=0).stop)
         owners, order = torch.sort(bags.rows // rows_each, stable=True)
-        keys = owners * bags.number + bags.bags[order]
+        keys = owners * bags.num_bags + bags.bags[order]
         is_first = torch.diff(keys, prepend=keys.new_full((1,), -1)) != 0
         columns = (bags.rows[order] % rows_each, is_first, bags.weights[order])
         entries = torch.stack([column.double() for column in columns], dim=1).repeat(copies, 1)
@@ -112,7 +112,7 @@ class ShardedTable:
         weights = weights.to(self._dtype).contiguous()
         return _Parts(rows.long(), sizes, weights, sent, received, sent_bags)
 
-    def exchange(self) -> None:
+    def serve_lookups(self) -> None:
         """Answer the lookups of the other ranks, and get the answer to this rank's, if any."""
         bags, self._asked = self._asked, self._no_bags
         group = self._mesh.get_group(self._mesh.ndim - 1)
@@ -129,13 +129,13 @@ class ShardedTable:
             )
         sums = _all_to_all(sums, parts.received, parts.sent, group)
         if bags is not self._no_bags:
-            total = sums.new_zeros(bags.number, self._width)
+            total = sums.new_zeros(bags.num_bags, self._width)
             self._answers.append(total.index_add_(0, parts.sent_bags, sums))
 
     def sum_bags(self, bags: Bags) -> Tensor:
-        """Return the sum of each bag, in float32 at least."""
+        """Return the sum of each bag, in at least float32."""
         self._asked = bags
-        self.request_round()
+        self.request_lookup()
         return self._answers.pop()
 
     def add_gradient(self, bags: Bags, grad: Tensor, use: int) -> None:
@@ -144,7 +144,7 @@ class ShardedTable:
 
     @torch.no_grad()
     def send_gradients(self, use: int) -> None:
-        """Hand the step's gradients to their owners. ``use`` is the highest of all ranks."""
+        """Send the step's gradients to their owners. ``use`` is the maximum over all ranks."""
         own = [(self._no_bags, self._no_bags.weights.new_zeros(0, self._width, dtype=self._dtype))]
         own, self._gradients, self.use = own + self._gradients, [], UNUSED
         if use == UNUSED:
@@ -152,7 +152,7 @@ class ShardedTable:
         count, pieces = 0, []
         for bags, _ in own:
             pieces.append((bags.rows, bags.bags + count, bags.weights))
-            count += bags.number
+            count += bags.num_bags
         rows, numbers, weights = map(torch.cat, zip(*pieces, strict=True))
         parts = self._send(Bags(rows, numbers, weights, count), None)
         values = torch.cat([grad for _, grad in own])[parts.sent_bags] / dist.get_world_size()
@@ -166,12 +166,12 @@ class ShardedTable:
         self.shard.grad = from_rows(dense.to(self.shard.grad_dtype), self._length, self._mesh)
 
     def look_up(self, bags: Bags, use: int = SPARSE, padding_idx: int | None = None) -> Tensor:
-        """``sum_bags``, with gradients for all rows but ``padding_idx``."""
-        hook = torch.zeros((), device=self._device, requires_grad=self.shard.requires_grad)
-        return _SumBags.apply(hook, self, bags, use, padding_idx)
+        """Sum the bags, differentiably. The row ``padding_idx`` gets no gradient."""
+        anchor = torch.zeros((), device=self._device, requires_grad=self.shard.requires_grad)
+        return _SumBags.apply(anchor, self, bags, use, padding_idx)
 
     def full(self) -> Tensor:
-        """Return the full table, for a use that is no lookup."""
+        """Return the full table, for any use other than a lookup."""
         bags = Bags.of_single(torch.arange(self._length, device=self._device))
         return self.look_up(bags, DENSE).to(self.shard.dtype)
 
@@ -179,7 +179,7 @@ class ShardedTable:
 class _SumBags(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hook: Tensor, table: ShardedTable, bags: Bags, use: int, padding_idx: int | None
+        ctx: Any, anchor: Tensor, table: ShardedTable, bags: Bags, use: int, padding_idx: int | None
     ) -> Tensor:
         ctx.lookup = table, bags, use, padding_idx
         return table.sum_bags(bags)
@@ -189,18 +189,20 @@ class _SumBags(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
         table, bags, use, padding_idx = ctx.lookup
         if padding_idx is not None:
-            learns = bags.rows != padding_idx % len(table.shard)
-            bags = Bags(bags.rows[learns], bags.bags[learns], bags.weights[learns], bags.number)
+            trained = bags.rows != padding_idx % len(table.shard)
+            bags = Bags(
+                bags.rows[trained], bags.bags[trained], bags.weights[trained], bags.num_bags
+            )
         table.add_gradient(bags, grad, use)
         return (None,) * 5
 
 
 def _lookup(function: Callable, table: ShardedTable, given: dict[str, Any]) -> Tensor:
-    """``F.embedding`` or ``F.embedding_bag``, with the arguments ``given``, on a sharded table."""
+    """Run ``F.embedding`` or ``F.embedding_bag`` on a sharded table, with ``given`` arguments."""
     if given["max_norm"] is not None or given["scale_grad_by_freq"]:
         raise ConfigError(
-            f"train.strategy 'fsdp' shards the table {table.info.name!r}, so its lookups take no "
-            "max_norm or scale_grad_by_freq. Use 'ddp'.",
+            f"train.strategy 'fsdp' shards the table {table.info.name!r}, so its lookups cannot "
+            "use max_norm or scale_grad_by_freq. Use 'ddp'.",
             key="train.strategy",
         )
     indices, padding_idx = given["input"], given["padding_idx"]
@@ -230,32 +232,33 @@ def _lookup(function: Callable, table: ShardedTable, given: dict[str, Any]) -> T
 
 
 _LOOKUPS = {function: inspect.signature(function) for function in (F.embedding, F.embedding_bag)}
-# What may be asked of a table without fetching it.
-_DESCRIPTIONS = frozenset(
+# Attributes and methods that do not need a table's values.
+_METADATA = frozenset(
     {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_dtype", "size", "dim"}
     | {"numel", "nbytes", "element_size", "__len__", "__hash__", "is_floating_point", "is_complex"}
     | {"is_cpu", "is_cuda", "is_meta", "is_sparse", "new_empty", "new_zeros", "new_tensor"}
 )
 
 
-class _StandIn(Tensor):
-    """Has a table's shape and no values. Any use but a lookup fetches the full table."""
+class _Placeholder(Tensor):
+    """A tensor with a table's shape but no values. Any use but a lookup gathers the full table."""
 
     table: ShardedTable
 
     @classmethod
-    @torch._disable_dynamo
+    @torch.compiler.disable
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:
         kwargs = kwargs or {}
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _DESCRIPTIONS:
-            with torch._C.DisableTorchFunctionSubclass():
+        if name in _METADATA:
+            with torch_private.without_subclass_torch_function():
                 return func(*args, **kwargs)
         if func in _LOOKUPS:
             call = _LOOKUPS[func].bind(*args, **kwargs)
             call.apply_defaults()
             return _lookup(func, call.arguments["weight"].table, dict(call.arguments))
-        args, kwargs = tree_map_only(cls, lambda stand_in: stand_in.table.full(), (args, kwargs))
+        tree_map_only = torch_private.pytree().tree_map_only
+        args, kwargs = tree_map_only(cls, lambda each: each.table.full(), (args, kwargs))
         return func(*args, **kwargs)

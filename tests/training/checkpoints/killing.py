@@ -1,6 +1,6 @@
 """Kill a run at random moments until it finishes. Forking spares each attempt the imports.
 
-Usage: python -m tests.training.killing FOLDER RANKS KILLS
+Usage: python -m tests.training.checkpoints.killing FOLDER RANKS KILLS
 """
 
 import json

@@ -17,13 +17,14 @@ from paramreg import brew
 from paramreg.registry.tensors import full_tensor
 from paramreg.training import Precision, Shard, Stage, WarmStart, checkpoints, events, ranks
 from paramreg.training.checkpoints import contents, shard_files
-from paramreg.training.sharded import deferred, fsdp, gathering, replay
+from paramreg.training.sharded import deferred, gathering, replay
+from paramreg.training.sharded import strategy as sharded
 from paramreg.weights import tensor_files
 from tests.training import forking
-from tests.training.jobs import fit_and_keep, fit_until_signal, three_rules, with_sgd
+from tests.training.distributed.jobs import fit_and_keep, fit_until_signal, three_rules, with_sgd
 from tests.training.toys import WORDS, Net, Table, Toy, hard_trainer, stop_after, toy_trainer
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1 = Path(__file__).parents[1] / "checkpoints" / "format_1"
 
 
 class Routed(Net):
@@ -126,7 +127,7 @@ def comparable_runs(root, group_size=None):
 
 def most_units_in_memory(trainer):
     """The most units that had full weights at one time, and the most with full gradients."""
-    most, original = [0, 0], gathering.Rounds._round
+    most, original = [0, 0], gathering.Coordinator._exchange
 
     def counting(self, *args, **kwargs):
         most[1] = max(most[1], sum(any(unit.gradient_flags()) for unit in self.units))
@@ -135,7 +136,7 @@ def most_units_in_memory(trainer):
         most[0] = max(most[0], sum(whole))
         return result
 
-    with mock.patch.object(gathering.Rounds, "_round", counting):
+    with mock.patch.object(gathering.Coordinator, "_exchange", counting):
         trainer.fit()
     return most
 
@@ -169,7 +170,7 @@ def special_runs(root):
 
     heard = []
     trainer = toy_trainer(FromNumpy(), train=train, out=root / "mapped", on_event=heard.append)
-    with mock.patch.object(fsdp, "GATHERED_AT_END_BYTES", 0):
+    with mock.patch.object(sharded, "GATHERED_AT_END_BYTES", 0):
         fit_and_keep(trainer)
     seen["is_mapped"] = not trainer.model.head.weight.untyped_storage().resizable()
     trainer = toy_trainer(FromNumpy(), train=train, out=root / "unshared", on_event=heard.append)
@@ -184,7 +185,7 @@ def special_runs(root):
 def on_four_ranks(root):
     for trainer, _ in comparable_runs(root / "4"):
         fit_and_keep(trainer)
-    with mock.patch.object(gathering, "FETCH_AHEAD_ON_CPU", True):
+    with mock.patch.object(gathering, "PREFETCH_ON_CPU", True):
         for trainer, _ in comparable_runs(root / "2x2", group_size=2):
             fit_and_keep(trainer)
     with mock.patch.object(shard_files, "SHARED_FROZEN_BYTES", 0):

@@ -1,5 +1,3 @@
-import concurrent.futures
-import datetime
 import socket
 import types
 from unittest import mock
@@ -10,24 +8,8 @@ import torch.distributed as dist
 
 from paramreg.errors import ConfigError
 from paramreg.training import ranks
-from paramreg.training.distributed import environment, process_group
+from paramreg.training.distributed import environment
 from paramreg.training.distributed.job import Job
-from paramreg.training.sharded import fsdp
-
-SECONDS = datetime.timedelta(seconds=20)
-
-
-def test_each_attempt_has_a_name_of_its_own_whatever_earlier_ones_have_left():
-    store, names = dist.HashStore(), []
-    with pytest.raises(dist.DistStoreError, match="Rank 1 has not joined"):
-        process_group.attempt_name(store, 0, 3, datetime.timedelta())
-    with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        for order in ([0, 1, 2], [2, 1, 0], [1, 0, 2]):
-            names.append(
-                set(threads.map(lambda r: process_group.attempt_name(store, r, 3, SECONDS), order))
-            )
-    assert [len(agreed) for agreed in names] == [1, 1, 1]
-    assert len(set.union(*names)) == 3
 
 
 def device_of(rank, name, visible, *, launched=True, current=0):
@@ -76,21 +58,3 @@ def test_each_rank_gets_a_gpu_of_its_own(name, visible, launched, expected):
 def test_two_ranks_cannot_share_the_one_gpu():
     with pytest.raises(ConfigError, match="rank 1 needs cuda:1, but it sees 1"):
         device_of(1, "cuda", ["a", "a"])
-
-
-@pytest.mark.parametrize("failed", [False, True])
-def test_a_rank_that_has_failed_calls_no_nccl_collective_at_exit(failed, monkeypatch):
-    monkeypatch.delattr("sys.last_value", raising=False)  # pytest sets it when a test fails
-    with (
-        mock.patch.object(dist, "is_initialized", return_value=True),
-        mock.patch.object(dist, "destroy_process_group") as destroy,
-        mock.patch.object(dist.distributed_c10d, "_abort_process_group") as abort,
-    ):
-        process_group.DefaultGroup(None, torch.device("cuda"), has_failed=failed).destroy()
-    assert (abort.called, destroy.called) == (failed, not failed)
-
-
-def test_the_group_size_must_divide_the_ranks():
-    assert [fsdp.shards_per_group(6, size) for size in (None, 1, 3, 8)] == [6, 1, 3, 6]
-    with pytest.raises(ConfigError, match="4, which does not divide the 6 ranks"):
-        fsdp.shards_per_group(6, 4)

@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from paramreg.errors import TrainingError
 from paramreg.training import checkpoints, launch
-from tests.training import jobs
+from tests.training.distributed import jobs
 from tests.training.levels import write_rows
 from tests.training.toys import WORDS, assert_identical, assert_same_run, records, weights
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 each_job = pytest.mark.parametrize(
     ("size", "strategy"), [(size, strategy) for size in (2, 3) for strategy in jobs.STRATEGIES]
 )

@@ -28,7 +28,7 @@ from tests.training.toys import (
     weights,
 )
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 FIXTURE = Path(__file__).parent / "format_1"
 
 
@@ -90,7 +90,12 @@ def test_any_rule_resumes_exactly_from_state_that_was_not_copied_first(rule, tmp
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize(("size", "kills"), [(1, 20), (2, 3)])
 def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path, size, kills):
-    command = [sys.executable, "-m", "tests.training.killing", *map(str, (tmp_path, size, kills))]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.training.checkpoints.killing",
+        *map(str, (tmp_path, size, kills)),
+    ]
     output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, timeout=500)
     counts = json.loads(output.stdout)
     assert counts["kills"] >= kills
