@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from paramreg import errors, schedules
     from paramreg.experiment import load_optimizer
     from paramreg.model import ModelHelper, brew
-    from paramreg.optim import RegistryOptimizer
+    from paramreg.optim import RegistryOptimizer, recomputed_batch_norm
     from paramreg.registry import (
         LayerDecay,
         ParamInfo,
@@ -52,7 +52,7 @@ _install_moved_names(_MOVED)
 _NAMES_BY_PACKAGE = {
     "experiment": "load_optimizer",
     "model": "ModelHelper brew",
-    "optim": "RegistryOptimizer",
+    "optim": "RegistryOptimizer recomputed_batch_norm",
     "registry": "LayerDecay ParamInfo Policy Registry Selector init",
     "rules": "FTRL LAMB LARS SGD SOAP Adadelta Adafactor Adagrad Adam AdamW AdEMAMix Lion Muon "
     "Prodigy RMSprop RowWiseAdagrad Rule ScheduleFreeAdamW State TorchRule modifiers ops",
@@ -101,6 +101,7 @@ __all__ = [
     "load_weights",
     "modifiers",
     "ops",
+    "recomputed_batch_norm",
     "save_weights",
     "schedules",
 ]

@@ -150,6 +150,8 @@ class Sweep:
             else:
                 self._study.tell(number, score)
         self.write_best()
+        if trainer is not None and trainer.late_signal:
+            raise Interrupted("The sweep was stopped by a signal.", trainer.late_signal)
         return self.trials()[number]
 
     def raise_if_nothing_trained(self) -> None:

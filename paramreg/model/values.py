@@ -1,8 +1,10 @@
 """Draws or reads the initial value of a declared parameter."""
 
+import contextlib
+import contextvars
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +16,20 @@ from paramreg.registry.caffe2 import filler_advice
 from paramreg.weights.sources import WeightSource, map_key
 
 _MAX_HINTS = 3
+_skips_files = contextvars.ContextVar("skips_files", default=False)
+
+
+@contextlib.contextmanager
+def skipping_external_files() -> Iterator[None]:
+    """Leave ``External`` parameters unfilled instead of reading their files.
+
+    This is for building a model whose saved weights are about to be loaded.
+    """
+    token = _skips_files.set(True)
+    try:
+        yield
+    finally:
+        _skips_files.reset(token)
 
 
 def as_initializer(name: str, given: Any) -> init.Initializer | None:
@@ -58,10 +74,11 @@ class ExternalReader:
         self._sources: dict[Any, tuple[Any, WeightSource]] = {}
 
     def fetch(self, external: init.External, name: str, shape: tuple[int, ...]) -> Tensor | None:
-        if external.source is None:
-            return None
         origin = external.source
-        handle = os.fspath(origin) if isinstance(origin, str | os.PathLike) else id(origin)
+        is_file = isinstance(origin, str | os.PathLike)
+        if origin is None or (is_file and _skips_files.get()):
+            return None
+        handle = os.fspath(origin) if is_file else id(origin)
         if handle not in self._sources:
             self._sources[handle] = origin, WeightSource(origin)  # holding the origin keeps its id
         source = self._sources[handle][1]

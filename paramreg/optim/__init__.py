@@ -1,5 +1,6 @@
 """The optimizer that reads a registry and runs each parameter's own rule."""
 
+from paramreg.optim.batch_norm import recomputed_batch_norm
 from paramreg.optim.for_trainers import (
     carry_over,
     has_averages,
@@ -13,5 +14,6 @@ __all__ = [
     "carry_over",
     "has_averages",
     "optimizer_for",
+    "recomputed_batch_norm",
     "share_matrix_work",
 ]

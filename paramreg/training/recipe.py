@@ -211,7 +211,9 @@ class StageRecipe:
         decided = self.decisions(registry, 0, 1).items()
         return {info: common(each.rule, "master") for info, each in decided if each.rule}
 
-    def make_optimizer(self, registry: Registry, start: int, steps: int) -> RegistryOptimizer:
+    def make_optimizer(
+        self, registry: Registry, start: int, steps: int, *, backend: str | None = None
+    ) -> RegistryOptimizer:
         """Make the optimizer for a stage of ``steps`` steps, which begins at update ``start``."""
         require_parameters(registry)
         return optimizer_for(
@@ -219,6 +221,6 @@ class StageRecipe:
             self.decisions(registry, start, steps),
             max_grad_norm=self.recipe.train.max_grad_norm,
             loss_scale=self.recipe.precision.loss_scale,
-            backend=self.recipe.train.backend,
+            backend=backend or self.recipe.train.backend,
             seed=self.recipe.seed,
         )

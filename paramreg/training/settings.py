@@ -23,7 +23,7 @@ HARMLESS_CHANGES = frozenset(
         *("accumulation", "backend", "checkpoint_every", "device", "eval_batch_size", "eval_every"),
         *("keep_checkpoints", "strategy", "tensorboard", "timeout", "workers"),
         *("shard.group_size", "shard.units", "compile", "recompute", "patience", "final_weights"),
-        "update_in_backward",
+        *("update_in_backward", "check_memory"),
     )
 )
 
@@ -213,6 +213,7 @@ class Train:
         recompute: Modules to run with activation checkpointing, named as in ``Shard.units``.
         strategy: "ddp" replicates the model on each rank, "fsdp" shards it.
         shard: How "fsdp" divides the model. Under "ddp" it has no effect.
+        check_memory: Refuse a model that cannot fit in memory, before allocating it.
         timeout: Seconds that a rank waits for the others before the job fails.
         workers: Loader processes for each rank.
         device: "auto" is CUDA where there is one, else the CPU.
@@ -241,6 +242,7 @@ class Train:
     recompute: tuple[str, ...] = _units(())
     strategy: Literal["ddp", "fsdp"] = _choice("ddp", "fsdp")
     shard: Shard = attrs.field(factory=Shard, validator=attrs.validators.instance_of(Shard))
+    check_memory: bool = True
     timeout: float = _positive(600.0)
     workers: int = _integer(0, 0)
     device: str = attrs.field(default="auto", converter=str, validator=_check_device)

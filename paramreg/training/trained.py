@@ -11,14 +11,15 @@ import torch
 from torch import nn
 
 from paramreg.errors import CheckpointError, ConfigError, DataError
+from paramreg.model.values import skipping_external_files
 from paramreg.registry import Registry
 from paramreg.registry.tensors import HALF_DTYPES
 from paramreg.training import checkpoints, events
 from paramreg.training.distributed import ranks
 from paramreg.training.inputs import datasets
-from paramreg.training.inputs.loading import OrderedBatches
+from paramreg.training.inputs.loading import OrderedBatches, with_grad_if_needed
 from paramreg.training.inputs.streams import size_of
-from paramreg.training.loop import hooks
+from paramreg.training.loop import averages, hooks
 from paramreg.training.loop.hooks import evaluating, measure
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.models import building
@@ -81,7 +82,7 @@ class TrainedModel:
         precision = self._stage.recipe.precision
         for batch, samples in self._batches(data).counted():
             with evaluating(self.model), hooks.autocast(precision, self._device):
-                result = hook(self.model, batch)
+                result = with_grad_if_needed(hook, self.model, batch)
             yield check(result, self.task, samples)
 
 
@@ -109,18 +110,19 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
             train_data = datasets.open_training(task, recipe.data)[0]
         except (DataError, OSError) as error:
             missing = error
-    with _explaining_missing_data(missing, task):
+    with _explaining_missing_data(missing, task), skipping_external_files():
         model = building.build(stage, task, train_data)
     try:
         device = ranks.choose_device(recipe.train.device)
     except ConfigError:  # the run was trained on another machine
         device = ranks.choose_device("auto")
-    _load_values(Registry.from_module(model.to(device)), stage, source / folder.WEIGHTS)
+    _load_values(model.to(device), stage, source)
     return TrainedModel(task=task, model=model.eval(), step=step, stage=stage, device=device)
 
 
-def _load_values(registry: Registry, stage: StageRecipe, weights: Path) -> None:
-    """Give the model the dtypes and values that it had in training, without master weights."""
+def _load_values(model: nn.Module, stage: StageRecipe, source: Path) -> None:
+    """Give the model the dtypes and values that the run evaluated, without master weights."""
+    registry = Registry.from_module(model)
     building.cast(registry, stage.recipe.precision)
     halves = [info for info in registry if info.param.dtype in HALF_DTYPES]
     formats = stage.master_formats(registry) if halves else {}
@@ -128,9 +130,28 @@ def _load_values(registry: Registry, stage: StageRecipe, weights: Path) -> None:
         info.value.drop_master()
         if formats.get(info, "").startswith("extra"):  # these round ties differently from torch
             info.value.convert(formats[info])
-    load_weights(registry, weights)
+    if (source / checkpoints.MANIFEST).exists() and _keeps_averages(stage, registry):
+        _load_averages(model, registry, stage, source)
+    else:
+        load_weights(registry, source / folder.WEIGHTS)
     for info in halves:
         info.value.drop_master()
+
+
+def _keeps_averages(stage: StageRecipe, registry: Registry) -> bool:
+    decisions = stage.decisions(registry, 0, 1).values()
+    return any(averages.keeps_average(decision.rule) for decision in decisions)
+
+
+def _load_averages(
+    model: nn.Module, registry: Registry, stage: StageRecipe, checkpoint: Path
+) -> None:
+    """A checkpoint holds the weights being trained. Their averages are in the optimizer's state."""
+    progress = checkpoints.read_progress(checkpoint)
+    steps = progress.step - progress.stage_first_step
+    optimizer = stage.make_optimizer(registry, progress.stage_first_update, steps, backend="torch")
+    checkpoints.load(checkpoint, optimizer)
+    averages.keep_averages(optimizer, model, averages.read_statistics(checkpoint))
 
 
 def _checkpoint_in(run: Path, report: Callable[[events.Event], None]) -> Path:

@@ -67,6 +67,8 @@ class Trainer(Recipe):
 
     Attributes:
         model: The trained model, once ``fit`` has returned.
+        late_signal: A SIGINT or SIGTERM that came during the last step or after it, when ``fit``
+            finishes the run instead of raising ``Interrupted``. Otherwise 0.
     """
 
     trackers: tuple[events.Tracker, ...] = attrs.field(
@@ -77,6 +79,7 @@ class Trainer(Recipe):
     )
     on_event: Callable[[events.Event], None] | None = attrs.field(default=None, kw_only=True)
     model: nn.Module | None = attrs.field(default=None, init=False, repr=False)
+    late_signal: int = attrs.field(default=0, init=False, repr=False)
 
     def fit(self, resume: bool = False, *, allow_changed_data: bool = False) -> dict[str, Any]:
         """Train, and return ``steps``, ``train_loss`` and the metrics of the final weights.
@@ -99,7 +102,10 @@ class Trainer(Recipe):
             if self.out is not None and name is not None:
                 checkpoint = self.out / folder.CHECKPOINTS / name
             run = Run(self, self.out, job, report, checkpoint, allow_changed_data)
-            result = run.complete()
+            try:
+                result = run.complete()
+            finally:
+                self.late_signal = run.stop_request.signal()
         self.model = run.learner.model
         return result
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -126,3 +127,19 @@ def test_a_mistake_that_stops_every_trial_is_raised_and_leaves_no_study(project,
     with pytest.raises(AttributeError, match="typo"):
         paramreg(*SWEEP, "task.width=choice(2,3)", "--out", "sweep")
     assert not Path("sweep/study.db").exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_a_trials_last_evaluation_stops_the_sweep(project, monkeypatch, number):
+    def metrics(task, model, batches):
+        signal.raise_signal(number)
+        return {"loss": 1.0}
+
+    sweep = ["sweep", "line.yaml", "train.steps=2", "task.width=choice(2,3)", "--out", "sweep"]
+    with monkeypatch.context() as patch:
+        patch.setattr(tiny.Line, "metrics", metrics)
+        status, _, err = paramreg(*sweep)
+    assert status == 128 + number and "--resume" in err
+    assert [state for _, state, _ in trials_of("sweep")] == ["COMPLETE"]
+    assert paramreg(*sweep, "--resume").status == 0
+    assert len(trials_of("sweep")) == 2

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import safetensors.torch
 import torch.distributed as dist
+from torch import Tensor
 
 from paramreg.errors import CheckpointError
 from paramreg.optim import RegistryOptimizer
@@ -39,7 +41,13 @@ class Saver:
         self._sound_frozen: set[Path] = set()
         self._has_warned = False
 
-    def start(self, progress: Progress, task: Task, optimizer: RegistryOptimizer) -> None:
+    def start(
+        self,
+        progress: Progress,
+        task: Task,
+        optimizer: RegistryOptimizer,
+        averaged_statistics: dict[str, Tensor],
+    ) -> None:
         """Begin to save this step. Training may go on as soon as this returns."""
         self.wait()
         path = catalog.path_of(self._run, progress.step)
@@ -54,6 +62,9 @@ class Saver:
             if self._job.rank == 0:
                 renaming.enter_context(folder.replacing(path)).mkdir()
                 _write_task_files(task, partial / folder.TASK_FILES)
+                if averaged_statistics:
+                    content = safetensors.torch.save(averaged_statistics)
+                    (partial / folder.AVERAGED_STATISTICS).write_bytes(content)
                 plain = {"progress": attrs.asdict(progress), "optimizer": state.plain}
                 (partial / catalog.STATE).write_text(json.dumps(plain) + "\n", encoding="utf-8")
             is_shared = self._is_shared(partial, optimizer.registry)

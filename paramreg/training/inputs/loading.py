@@ -78,6 +78,22 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_tensors(move, batch)
 
 
+def needed_gradients(error: RuntimeError) -> bool:
+    """Whether this is torch's error for differentiating something computed under ``no_grad``."""
+    return "does not require grad" in str(error)
+
+
+def with_grad_if_needed(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function during inference. If it differentiates, call it again with gradients on."""
+    try:
+        return function(*arguments)
+    except RuntimeError as error:
+        if not needed_gradients(error):
+            raise
+    with torch.enable_grad():
+        return function(*arguments)
+
+
 def fetch(task: Task, data: Any, indices: Sequence[int], *position: object) -> Any:
     """Load and collate samples. Random augmentation is seeded by ``position`` and the index."""
     seed_all(*position, indices[0])
@@ -223,7 +239,8 @@ class OrderedBatches:
     def map(self, function: Callable[[Any], Result]) -> list[Result]:
         rank, size = (self.job.rank, self.job.world_size) if self.job else (0, 1)
         with closing(self.counted(rank, size)) as batches:
-            own = [map_tensors(lambda t: t.detach().cpu(), function(batch)) for batch, _ in batches]
+            results = (with_grad_if_needed(function, batch) for batch, _ in batches)
+            own = [map_tensors(lambda t: t.detach().cpu(), result) for result in results]
         by_rank = self.job.gather_objects(own) if self.job else [own]
         return [by_rank[number % size][number // size] for number in range(sum(map(len, by_rank)))]
 

@@ -8,10 +8,11 @@ import attrs
 from torch import Tensor
 
 from paramreg.errors import CheckpointError, ConfigError
-from paramreg.optim import RegistryOptimizer, has_averages
-from paramreg.registry import Registry
+from paramreg.optim import has_averages
+from paramreg.optim.batch_norm import has_batch_norm, replaced_buffers
 from paramreg.training import checkpoints, events
 from paramreg.training.inputs.datasets import Splits
+from paramreg.training.loop import averages
 from paramreg.training.loop.hooks import measure
 from paramreg.training.loop.progress import Progress, usual_direction
 from paramreg.training.loop.step import Learner
@@ -52,16 +53,30 @@ class Evaluator:
     report: Reporter
     out: Path | None
     best_values: dict[str, Tensor]
+    _statistics_by_step: dict[int, dict[str, Tensor]] = attrs.field(factory=dict, init=False)
+
+    def averaged_statistics(self, *, compute: bool = True) -> dict[str, Tensor]:
+        """Return the batch norm statistics for this step's averaged weights, if there are any."""
+        step, learner, cache = self.progress.step, self.learner, self._statistics_by_step
+        is_needed = has_batch_norm(learner.model) and has_averages(learner.optimizer)
+        if compute and is_needed and step not in cache:
+            cache.clear()
+            cache[step] = averages.compute_statistics(self.stage, learner, self.data.train)
+        return cache.get(step, {})
 
     def evaluate(self) -> None:
         """Evaluate on the validation data, or else the test data, and track the best step."""
         progress, train = self.progress, self.stage.recipe.train
         assert self.data.eval_split is not None
-        with self.learner.optimizer.averaged(), self.learner.strategy.job.failing_together():
+        with (
+            replaced_buffers(self.learner.model, self.averaged_statistics()),
+            self.learner.optimizer.averaged(),
+            self.learner.strategy.job.failing_together(),
+        ):
             progress.record_metrics(self._measure(self.data.eval_split), train)
             is_best = progress.best_step == progress.step
             if is_best and train.final_weights == "best" and self.out is None:
-                self.best_values.update(_copy_values(self.learner.strategy.registry))
+                self.best_values.update(averages.copy_values(self.learner.strategy.registry))
             split = self.data.eval_split_name
             self.report(events.Evaluated(step=progress.step, metrics=progress.metrics, split=split))
 
@@ -83,12 +98,12 @@ class Evaluator:
             self.evaluate()
         step = progress.best_step if recipe.train.final_weights == "best" else None
         if step is None or step == progress.step:
-            _keep_averages(learner.optimizer)
+            averages.keep_averages(learner.optimizer, learner.model, self.averaged_statistics())
             return progress.step, progress.metrics
         if self.out is None:
-            _set_values(learner.strategy.registry, self.best_values)
+            averages.set_values(learner.strategy.registry, self.best_values)
         else:
-            _load_best(self.out, progress, stages_of(recipe), learner.optimizer)
+            _load_best(self.out, progress, stages_of(recipe), learner)
         self.report(events.Notice(text=f"The final weights are those of step {step:,}, the best."))
         assert self.data.eval_split is not None
         return step, progress.best_metrics or self._measure(self.data.eval_split)
@@ -101,28 +116,8 @@ class Evaluator:
         return job.broadcast_object(metrics)
 
 
-def _copy_values(registry: Registry) -> dict[str, Tensor]:
-    """Return a copy of every parameter and buffer, by name."""
-    registry.refresh()  # a forward pass may assign a new tensor to a buffer
-    return {info.name: info.full_value().detach().clone() for info in registry}
-
-
-def _set_values(registry: Registry, values: dict[str, Tensor]) -> None:
-    registry.refresh()
-    for info in registry:
-        info.set_value(values[info.name])
-
-
-def _keep_averages(optimizer: RegistryOptimizer) -> None:
-    """Permanently replace the weights by their averages, if the optimizer keeps any."""
-    if has_averages(optimizer):
-        with optimizer.averaged():
-            values = _copy_values(optimizer.registry)
-        _set_values(optimizer.registry, values)
-
-
 def _load_best(
-    out: Path, progress: Progress, stages: Sequence[StageRecipe], optimizer: RegistryOptimizer
+    out: Path, progress: Progress, stages: Sequence[StageRecipe], learner: Learner
 ) -> None:
     """Give the model the weights that were scored at the best checkpoint."""
     assert progress.best_step is not None
@@ -132,7 +127,7 @@ def _load_best(
             f"The best checkpoint, {path}, is damaged: {problem}. Restore it, or resume with "
             "train.final_weights=last."
         )
-    then = checkpoints.read_progress(path)
+    then, optimizer = checkpoints.read_progress(path), learner.optimizer
     if then.stage != progress.stage:
         stage = stages[then.stage]
         if stage.task_settings != stages[progress.stage].task_settings:
@@ -144,4 +139,4 @@ def _load_best(
         steps = then.step - then.stage_first_step
         optimizer = stage.make_optimizer(optimizer.registry, then.stage_first_update, steps)
     checkpoints.load(path, optimizer)
-    _keep_averages(optimizer)
+    averages.keep_averages(optimizer, learner.model, averages.read_statistics(path))

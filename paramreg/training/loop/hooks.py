@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from paramreg.errors import ConfigError
 from paramreg.schedules import is_number
-from paramreg.training.inputs.loading import OrderedBatches
+from paramreg.training.inputs.loading import OrderedBatches, needed_gradients
 from paramreg.training.settings import Precision
 from paramreg.training.task import Task
 
@@ -146,5 +146,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def measure(model: nn.Module, batches: OrderedBatches, precision: Precision) -> dict[str, float]:
     """Evaluate the model, and return the task's metrics as plain numbers."""
     with evaluating(model), autocast(precision, batches.device):
-        metrics = batches.task.metrics(model, batches)
+        try:
+            metrics = batches.task.metrics(model, batches)
+        except RuntimeError as error:
+            if not needed_gradients(error):
+                raise
+            raise ConfigError(
+                f"{type(batches.task).__name__}.metrics needs gradients, which are off during "
+                "evaluation. Use batches.map, or put that code in `with torch.enable_grad():`."
+            ) from error
     return checked_metrics(metrics, batches.task)

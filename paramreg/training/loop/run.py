@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from paramreg.errors import CheckpointError, ParamregError, TrainingError, list_names
+from paramreg.model.values import skipping_external_files
 from paramreg.optim import RegistryOptimizer, carry_over
 from paramreg.optim.explain import describe
 from paramreg.registry.growth import fresh_values
@@ -59,7 +60,7 @@ class Run:
         self.progress = checkpoints.read_progress(checkpoint) if checkpoint else Progress(samples=0)
         self._files = out if job.rank == 0 else None
         self._log: RunLog | None = None
-        self._stop = StopRequest(job)
+        self.stop_request = StopRequest(job)
         self._start_time = time.monotonic()
         self._is_ending = False  # an event handler has ended the run
         self._best_values: dict[str, torch.Tensor] = {}  # only without a folder
@@ -80,7 +81,8 @@ class Run:
         if checkpoint is not None:
             self.task.restore(checkpoint / folder.TASK_FILES)
         self._open_data()
-        with streams.rewinding(self.data.train):
+        loading = skipping_external_files() if checkpoint else contextlib.nullcontext()
+        with streams.rewinding(self.data.train), loading:
             strategy = building.first_strategy(
                 self.stage, self.task, self.data.train, job, report, resuming=bool(checkpoint)
             )
@@ -103,7 +105,7 @@ class Run:
             if self._saver is not None:
                 stack.callback(self._saver.close)
             stack.callback(lambda: self.learner.strategy.close())
-            stack.enter_context(self._stop.listening())
+            stack.enter_context(self.stop_request.listening())
             evaluation.warn_of_assumed_direction(self.recipe.train, self.report)
             self._train_stage()
             while self.progress.stage + 1 < len(self.stages) and not self._is_ending:
@@ -225,7 +227,7 @@ class Run:
         scheduled = hyperparameters.read()
         is_probed = self._is_due(max(50, self.total_steps // 20), progress.step + 1)
         probe = Probe(self.learner.optimizer.registry, self.job) if is_probed else None
-        gradients = self.learner.gradients(data, progress, self._stop, stop_requested)
+        gradients = self.learner.gradients(data, progress, self.stop_request, stop_requested)
         self._check_loss(gradients.loss)
         progress.count_step(data.samples, data.stream, gradients.loss)
         record: dict[str, Any] = {"step": progress.step, "stage": progress.stage + 1}
@@ -302,7 +304,7 @@ class Run:
         with contextlib.suppress(ParamregError):
             if self._log is not None:
                 self._log.write(record, seconds)
-            self._save(wait=True)
+            self._save(wait=True, may_run_model=False)
             text = f"The evaluation failed. Step {self.progress.step} is saved, and can be resumed."
             self.report(events.Notice(text=text, warning=True))
 
@@ -324,7 +326,7 @@ class Run:
             what += f" The last good checkpoint is {checkpoints.path_of(self.out, steps[-1])}."
         return TrainingError(f"{what} Try a lower learning rate, or train.max_grad_norm.")
 
-    def _save(self, *, wait: bool) -> None:
+    def _save(self, *, wait: bool, may_run_model: bool = True) -> None:
         progress, optimizer = self.progress, self.learner.optimizer
         if name := first_bad_value(optimizer.registry, self.job):
             raise self._diverged(f"After step {progress.step}, {name!r} is not finite.")
@@ -332,7 +334,8 @@ class Run:
             return
         if self._log is not None:
             self._log.sync()
-        self._saver.start(progress, self.task, optimizer)
+        statistics = self.evaluator.averaged_statistics(compute=may_run_model)
+        self._saver.start(progress, self.task, optimizer, statistics)
         if wait:
             self._saver.wait()
 

@@ -71,14 +71,16 @@ def _build_checked(
     around: Callable[[], contextlib.AbstractContextManager],
 ) -> nn.Module:
     """Build the model inside ``around()``. If it is large, first check that it fits in memory."""
+    if not stage.recipe.train.check_memory:
+        with around():
+            return build(stage, task, train_data)
     with contextlib.suppress(memory.LargeBuild), around(), memory.stop_when_large():
         return build(stage, task, train_data)
     with memory.weights_within(memory.limit(torch.device("cpu")) * shards):
         meta_model = _build_on_meta(stage, task, train_data)
     if meta_model is not None:
-        memory.check_fits(
-            _describe(stage, meta_model, 1), Registry.from_module(meta_model), device, shards
-        )
+        rows, registry = _describe(stage, meta_model, 1), Registry.from_module(meta_model)
+        memory.check_fits(rows, registry, device, shards, stage.recipe.train)
     with around():
         return build(stage, task, train_data)
 

@@ -15,8 +15,10 @@ from torch.overrides import TorchFunctionMode
 from paramreg.errors import ConfigError
 from paramreg.registry import Registry
 from paramreg.training.distributed import ranks
+from paramreg.training.settings import Train
 
 LARGE_BYTES = 1 << 29
+_HOW_TO_SKIP = "To try anyway, set train.check_memory to false."
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -79,7 +81,8 @@ def weights_within(max_bytes: float) -> Iterator[None]:
         if total > max_bytes:
             raise TooLarge(
                 f"The model is too large: its weights alone take at least {_gigabytes(total)}, "
-                f"and there is {_gigabytes(max_bytes)} of memory. Make the model smaller."
+                f"and there is {_gigabytes(max_bytes)} of memory. Make the model smaller. "
+                f"{_HOW_TO_SKIP}"
             )
 
     with register_module_parameter_registration_hook(count):
@@ -87,7 +90,7 @@ def weights_within(max_bytes: float) -> Iterator[None]:
 
 
 def check_fits(
-    rows: list[dict[str, Any]], registry: Registry, device: torch.device, shards: int
+    rows: list[dict[str, Any]], registry: Registry, device: torch.device, shards: int, train: Train
 ) -> None:
     """Compare a rank's share of weights, gradients, masters and state with its memory.
 
@@ -95,15 +98,17 @@ def check_fits(
     """
     stored = sum(row[f"{part}_bytes"] for row in rows for part in ("weight", "master", "state"))
     dense = [info.param for info in registry if info.trainable and not info.sparse]
-    gradients = sum(param.numel() * (param.grad_dtype or param.dtype).itemsize for param in dense)
-    needed = (stored + gradients) / shards
+    gradients = [param.numel() * (param.grad_dtype or param.dtype).itemsize for param in dense]
+    if train.update_in_backward and train.accumulation == 1:  # each is freed once it is applied
+        gradients = [max(gradients, default=0)]
+    needed = (stored + sum(gradients)) / shards
     if needed > limit(device):
         each = " on each rank" if shards > 1 else ""
         raise TooLarge(
             f"The model is too large: its weights, gradients and optimizer state take "
             f"{_gigabytes(needed)}{each}, and there is {_gigabytes(limit(device))} of memory on "
             f"{device}. Make the model smaller, train fewer of its parameters, or shard it over "
-            "more ranks with train.strategy: fsdp."
+            f"more ranks with train.strategy: fsdp. {_HOW_TO_SKIP}"
         )
 
 

@@ -15,6 +15,7 @@ from paramreg.files import remove
 CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 WEIGHTS = "weights.safetensors"
+AVERAGED_STATISTICS = "averaged-statistics.safetensors"  # in a checkpoint
 RESULT = "result.json"
 CLOCK = "clock.jsonl"
 REGISTRY = "registry.json"
