@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 from pathlib import Path
@@ -11,8 +12,8 @@ INTERPRETED_RULES = {"adamw", "adafactor", "row_wise_adagrad"}
 EVERY_RULE_INTERPRETED = "test_float32_follows_the_oracle_at_every_step"
 
 
-def _runs_on_devices(config):
-    return config.option.markexpr.split()[:1] == ["gpu"]
+def _runs_on(device, config):
+    return config.option.markexpr.split()[:1] == [device]
 
 
 def pytest_configure(config):
@@ -20,8 +21,11 @@ def pytest_configure(config):
 
     CUDA reads the variable once in each process, so it cannot be set for single tests.
     """
-    if not _runs_on_devices(config):
+    if not _runs_on("gpu", config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    if _runs_on("sim", config):
+        os.environ["USE_HUB_KERNELS"] = "0"  # transformers would look for kernels for this device
+        importlib.import_module("tests.simdevice.device")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -35,7 +39,7 @@ def pytest_collection_modifyitems(config, items):
     left_out = set()
     if "triton" not in config.option.keyword:
         left_out.update(filter(_repeats_in_the_interpreter, items))
-    if not config.option.markexpr:
+    if "slow" not in config.option.markexpr:
         left_out.update(item for item in items if item.get_closest_marker("slow"))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
@@ -53,8 +57,21 @@ def _repeats_in_the_interpreter(item):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not _runs_on_devices(item.config):
+    if item.get_closest_marker("gpu") and not _runs_on("gpu", item.config):
         pytest.skip("runs on a GPU, under tools/check-gpu or -m gpu")
+    if item.get_closest_marker("sim") and not _runs_on("sim", item.config):
+        pytest.skip("runs on the simulated device, with -m sim")
+
+
+@pytest.fixture
+def sim():
+    """The simulated device, with fresh counts. A misuse of its streams fails the test."""
+    from tests.simdevice import device
+
+    device.reset()
+    yield device
+    device.streams.synchronize()
+    assert not device.faults
 
 
 @pytest.fixture(scope="session")
