@@ -77,17 +77,6 @@ def is_optimizer_hook_table(attribute: str) -> bool:
     return attribute.startswith("_optimizer_")
 
 
-def step_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
-    """Return the hooks that run before and after a step, global ones included, in torch's order."""
-    module = sys.modules[torch.optim.Optimizer.__module__]
-    before = [*module._global_optimizer_pre_hooks.values(), *optimizer_hooks(optimizer, "step_pre")]
-    after = [
-        *optimizer_hooks(optimizer, "step_post"),
-        *module._global_optimizer_post_hooks.values(),
-    ]
-    return before, after
-
-
 def tell_schedulers_of_step(optimizer: torch.optim.Optimizer) -> None:
     """Keep torch's schedulers from warning that ``optimizer.step()`` has not been called."""
     optimizer._opt_called = True  # type: ignore[attr-defined]

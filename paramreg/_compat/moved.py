@@ -6,7 +6,10 @@ no longer has. The old module need not exist any more. Keep the keys sorted.
 """
 
 MOVED = {
+    "paramreg.optim.entries:Entries": "paramreg.optim.entries:OptimizerEntries",
+    "paramreg.optim.entries:Entry": "paramreg.optim.entries:OptimizerEntry",
     "paramreg.optim.holdings:Holdings": "paramreg._compat.old_pickles:Holdings",
+    "paramreg.optim.saved_state:Counters": "paramreg._compat.old_pickles:Counters",
     "paramreg.registry.info:_Facts": "paramreg._compat.old_pickles:Facts",
     "paramreg.registry.info:_Pending": "paramreg.registry.row_gradients:WaitingRows",
     # A forward hook. `cast` changes nothing in its place, and a new optimizer adds its own hook.

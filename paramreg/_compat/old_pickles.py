@@ -1,11 +1,14 @@
-"""Classes that exist only to read the pickles of the first release.
+"""Classes that exist only to read the pickles of earlier releases.
 
-There, one dict held everything that is now a ``Declaration`` and a ``Decision``. Unpickling
+In the first, one dict held everything that is now a ``Declaration`` and a ``Decision``. Unpickling
 creates these objects, and the ``__setstate__`` of their owner asks them for today's form.
 """
 
 from typing import Any
 
+from paramreg.optim.counters import OptimizerCounters
+from paramreg.optim.entries import OptimizerEntries
+from paramreg.optim.stepper import Options, Stepper
 from paramreg.registry.decisions import Assignment, Decision, Owner
 from paramreg.registry.declaration import Declaration
 from paramreg.registry.info import ParamInfo
@@ -47,6 +50,28 @@ class Holdings:
         """Return the optimizer's decision for each of its parameters."""
         pairs = self._set_aside.items()
         return {info: _decision(*facts, info.declaration) for info, facts in pairs}
+
+
+class Counters:
+    """The optimizer's ``_counters`` attribute. Its state is now kept by a ``Stepper``."""
+
+    def __setstate__(self, state: Any) -> None:
+        names = ("updates", "seed", "loss_scale")
+        self._values = state if isinstance(state, dict) else dict(zip(names, state, strict=True))
+
+    def upgrade_optimizer(self, attributes: dict[str, Any]) -> None:
+        """Rewrite the attributes of an unpickled optimizer in today's form."""
+        if "_held" in attributes:
+            entries = OptimizerEntries(attributes["registry"], attributes.pop("_held").decisions())
+            attributes.update(_entries=entries, registry=entries.registry)
+        options = Options(attributes.pop("_max_grad_norm"), backend=attributes.pop("_backend"))
+        stepper = attributes["_stepper"] = Stepper(attributes["_entries"], options)
+        stepper.counters = OptimizerCounters(**self._values)
+        stepper.last_step = attributes.pop("last_step")
+        if attributes.pop("_scale_is_known", False):
+            stepper.read_loss_scale()
+        for name in ("_counters", "_plan", "_replicas", "_unconfirmed", "_shows_averages"):
+            attributes.pop(name, None)
 
 
 def _decision(rule: Any, decided_by: str, tags: frozenset[str], declared: Declaration) -> Decision:

@@ -1,4 +1,4 @@
-"""Showing averaged weights for a while, in place of the trained ones."""
+"""Temporarily replacing the trained weights with their averages."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,36 +11,36 @@ from paramreg.kernels import capacity
 from paramreg.kernels.eager import Memory, evaluate
 from paramreg.kernels.launcher import StepInputs
 from paramreg.optim.checks import has_mask
-from paramreg.optim.entries import Entries, Entry
-from paramreg.optim.launch_group import applied
+from paramreg.optim.entries import OptimizerEntries, OptimizerEntry
+from paramreg.optim.launch_group import rule_at_step
 
 
-def averaging_entries(entries: Entries) -> list[Entry]:
-    """The entries that keep an average. Before a parameter's first update it is its own."""
-    return [e for e in entries if e.method and e.method.program.has_average and e.state["step"]]
+def averaging_entries(entries: OptimizerEntries) -> list[OptimizerEntry]:
+    """Return the entries that have an average. Before its first update, a weight has none."""
+    return [e for e in entries if e.resolved and e.resolved.program.has_average and e.state["step"]]
 
 
 @contextlib.contextmanager
-def averages_shown(entries: Entries, updates: int, seed: int) -> Iterator[None]:
-    """Write the averages over the weights, and afterwards restore every bit of those."""
-    trained: list[tuple[Entry, list[Tensor]]] = []
+def swap_in_averages(entries: OptimizerEntries, updates: int, seed: int) -> Iterator[None]:
+    """Overwrite the weights with their averages, and restore them exactly on exit."""
+    trained: list[tuple[OptimizerEntry, list[Tensor]]] = []
     try:
         with torch.inference_mode(False), torch.no_grad():
             for entry in averaging_entries(entries):
                 trained.append((entry, [tensor.clone() for tensor in entry.info.value.tensors()]))
-                _show_average(entry, updates, seed)
+                _write_average(entry, updates, seed)
         yield
     finally:
-        entries.registry.refresh()  # which has FSDP2 drop the averages that it has gathered
+        entries.registry.refresh()  # makes FSDP2 free the averages that it has gathered
         with torch.no_grad():
             for entry, copies in trained:
                 for tensor, original in zip(entry.info.value.tensors(), copies, strict=True):
                     tensor.copy_(original)
 
 
-def _show_average(entry: Entry, updates: int, seed: int) -> None:
-    assert entry.method is not None
-    rule, program = applied(entry.method.rule, max(updates - 1, 0)), entry.method.program
+def _write_average(entry: OptimizerEntry, updates: int, seed: int) -> None:
+    assert entry.resolved is not None
+    rule, program = rule_at_step(entry.resolved.rule, max(updates - 1, 0)), entry.resolved.program
     operands, scalars = entry.operands(), program.average_scalars(rule, int(entry.state["step"]))
     words = {"width": np.array(operands.view[2:])}
     if has_mask(rule):

@@ -1,8 +1,9 @@
-"""Refusing, by name and before any step, a rule that cannot train a parameter."""
+"""Resolving a rule for a parameter, and raising before any step if it cannot train it."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError
 from paramreg.kernels.layout import StateLayout, layout_of
 from paramreg.kernels.program import Program, program_for
@@ -13,8 +14,8 @@ from paramreg.rules import Rule
 from paramreg.rules.base import common
 
 
-class Method(NamedTuple):
-    """A rule as it applies to one parameter, with its storage and its program."""
+class ResolvedRule(NamedTuple):
+    """A rule as it applies to one parameter, with the layout of its state and its program."""
 
     rule: Rule
     layout: StateLayout
@@ -22,52 +23,52 @@ class Method(NamedTuple):
 
 
 class Resolver:
-    """Finds the ``Method`` of many parameters, doing once what they have in common."""
+    """Resolves the rules of many parameters, and reuses the work for those that are alike."""
 
     def __init__(self) -> None:
         self._rules: dict[Rule, Rule] = {}
-        self._methods: dict[tuple, Method] = {}
+        self._resolved: dict[tuple, ResolvedRule] = {}
         self._programs: dict[tuple, Program] = {}
 
-    def method(self, info: ParamInfo, rule: Rule) -> Method:
-        """Raise ``ConfigError``, naming the parameter, if the rule cannot apply to it."""
+    def resolve(self, info: ParamInfo, rule: Rule) -> ResolvedRule:
+        """Resolve a rule. Raise ``ConfigError`` with the parameter's name if it cannot apply."""
         try:
             if (own := rule.for_parameter(info)) is not rule:
                 rule = self._rules.setdefault(own, own)
             param = info.param
             key = id(rule), param.shape, param.dtype
-            if key not in self._methods:
+            if key not in self._resolved:
                 rule.check_shape(param.shape)
                 layout = layout_of(rule, param.shape, param.dtype)
                 if (alike := (id(rule), layout.formats)) not in self._programs:
                     self._programs[alike] = program_for(rule, layout)
-                self._methods[key] = Method(rule, layout, self._programs[alike])
-            return self._methods[key]
+                self._resolved[key] = ResolvedRule(rule, layout, self._programs[alike])
+            return self._resolved[key]
         except ConfigError as error:
             raise ConfigError(f"{info.name!r}: {error}") from error.__cause__
 
-    def for_training(self, info: ParamInfo, rule: Rule | None) -> Method:
-        """The method, after the checks that concern only a parameter that trains."""
+    def for_training(self, info: ParamInfo, rule: Rule | None) -> ResolvedRule:
+        """Resolve a rule, and run the checks that concern only a trainable parameter."""
         if rule is None:
             raise ConfigError(
                 f"{info.name!r} requires a gradient but has no rule. Give it one with "
                 "optimizer.apply([Policy(name=..., optimizer=...)])."
             )
-        if getattr(info.param, "_fsdp_flattened", False):
+        if torch_private.is_fsdp1_parameter(info.param):
             raise ConfigError(
                 f"{info.name!r} belongs to FullyShardedDataParallel, whose flat shards hide each "
                 "tensor's shape and norm. Use FSDP2: torch.distributed.fsdp.fully_shard."
             )
-        method = self.method(info, rule)
-        if why := _obstacle(info, method):
+        resolved = self.resolve(info, rule)
+        if why := _obstacle(info, resolved):
             raise ConfigError(f"{rule!r} cannot train {info.name!r}, which {why}.")
         if info.sparse:
-            require_sparse_support(info, method)
-        return method
+            require_sparse_support(info, resolved)
+        return resolved
 
 
 def check_decisions(decisions: Mapping[ParamInfo, Decision], updates: int) -> None:
-    """Find what is wrong with a rule when it is given, and not at the first step."""
+    """Raise for a bad rule when it is assigned, and not only at the first step."""
     resolver, checked = Resolver(), set[tuple[int, Program | None]]()
     for info, (rule, _, _, frozen) in decisions.items():
         if not (frozen or info.computed):
@@ -81,33 +82,36 @@ def check_decisions(decisions: Mapping[ParamInfo, Decision], updates: int) -> No
 
 
 def has_mask(rule: Rule) -> bool:
-    """Whether some step may leave elements out."""
+    """Return whether the rule's capacity mask can exclude elements at some step."""
     return rule.capacity_ratio != 1
 
 
-def needs_positions(method: Method) -> bool:
-    """Whether kernels must know each element's row or index, and not only meet it once."""
-    return has_mask(method.rule) or method.program.uses_positions
+def needs_positions(resolved: ResolvedRule) -> bool:
+    """Return whether the kernels need each element's row or its index in the tensor."""
+    return has_mask(resolved.rule) or resolved.program.uses_positions
 
 
-def _obstacle(info: ParamInfo, method: Method) -> str | None:
-    rule, layout, program = method
+def _obstacle(info: ParamInfo, resolved: ResolvedRule) -> str | None:
+    """Return the reason why the rule cannot train this parameter, or None."""
+    rule, layout, program = resolved
     if info.param.is_complex():
-        is_plain = not needs_positions(method) and program.uses.isdisjoint(("on_matrices", "mean"))
+        is_plain = not needs_positions(resolved) and program.uses.isdisjoint(
+            ("on_matrices", "mean")
+        )
         return None if is_plain else "is complex"
     if not sharding.shard_groups(info.param):
         return None
     by_rows = sharding.first_index(info.param) is not None and bool(layout.row_shape)
-    if rule.foreign_prefix or ((needs_positions(method) or info.sparse) and not by_rows):
+    if rule.foreign_prefix or ((needs_positions(resolved) or info.sparse) and not by_rows):
         return "is sharded in this way"
     if program.uses_columns and layout.stack_shape is None:
         return "is sharded across the matrices of its view"
     return None
 
 
-def require_sparse_support(info: ParamInfo, method: Method) -> None:
-    """Refuse the modifiers that would be wrong on touched rows alone."""
-    for modifier in common(method.rule, "modifiers"):
+def require_sparse_support(info: ParamInfo, resolved: ResolvedRule) -> None:
+    """Raise for a modifier that would be wrong if only the touched rows were updated."""
+    for modifier in common(resolved.rule, "modifiers"):
         if not modifier.on_touched_rows:
             raise ConfigError(
                 f"{info.name!r} has sparse gradients, and {modifier!r} would be wrong on the "

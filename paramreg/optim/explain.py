@@ -1,4 +1,4 @@
-"""Who got which rule, why, and at what cost in memory."""
+"""The table of each parameter's rule, the reason for it, and its cost in memory."""
 
 import math
 import re
@@ -25,9 +25,9 @@ _INDENT = "  "
 def describe(
     registry: Iterable[ParamInfo], decisions: Mapping[ParamInfo, Decision] | None = None
 ) -> list[Row]:
-    """A JSON-able row for each record, under its own decision or under the given one.
+    """Return a JSON-serializable row for each record, under ``decisions`` if they are given.
 
-    Sizes are worked out from shapes, for full tensors.
+    Memory is computed from the shapes of the full tensors, so nothing is allocated.
     """
     texts, resolver = dict[int, str](), Resolver()
     rows = []
@@ -40,10 +40,10 @@ def describe(
             texts[id(rule)] = repr(rule)
         master_bytes, state_bytes = info.value.master_bytes, 0
         if rule is not None and trains:
-            own, layout, _ = resolver.method(info, rule)
+            own, layout, _ = resolver.resolve(info, rule)
             master_bytes, state_bytes = (
                 layout.master_bytes,
-                layout.state_bytes + _foreign_bytes(own, param),
+                layout.state_bytes + _torch_state_bytes(own, param),
             )
         elif trains and param.dtype in HALF_DTYPES:
             master_bytes = master_bytes or 4 * param.numel()
@@ -65,8 +65,8 @@ def describe(
     return rows
 
 
-def _foreign_bytes(rule: Rule, param: Tensor) -> int:
-    """The size of the state that a wrapped torch optimizer makes for itself."""
+def _torch_state_bytes(rule: Rule, param: Tensor) -> int:
+    """Return the size of the state that a wrapped torch optimizer creates for itself."""
     if not rule.foreign_prefix:
         return 0
     like = torch.empty(param.shape, dtype=compute_dtype(param.dtype), device="meta")
@@ -75,9 +75,9 @@ def _foreign_bytes(rule: Rule, param: Tensor) -> int:
 
 
 def render(rows: list[Row], width: int = 100) -> str:
-    """Set the rows out under their rules, with repeated layers folded, and totals at the end."""
+    """Format the rows, grouped by rule, with repeated layers folded and totals at the end."""
     sections: dict[str, list[Row]] = {}
-    for row in _with_scales_apart(rows):
+    for row in _with_lr_scale_per_row(rows):
         sections.setdefault(_heading(row), []).append(row)
     tables = {heading: list(map(_cells, _fold(members))) for heading, members in sections.items()}
     header = ("parameter", "shape", "dtype", "memory", "tags")
@@ -86,18 +86,18 @@ def render(rows: list[Row], width: int = 100) -> str:
     others = sum(widths[1:]) + 2 * len(widths)
     widths[0] = min(widths[0], max(width - others, width // 3))
 
-    lines = _lay_out(header, widths, width)
+    lines = _format_row(header, widths, width)
     for heading, table in tables.items():
         lines += ["", *_wrap(heading, width, "")]
         for cells, aliases in table:
-            lines += _lay_out(cells, widths, width)
+            lines += _format_row(cells, widths, width)
             if aliases:
                 lines += _wrap(f"= {aliases}", width, 2 * _INDENT)
     return "\n".join([*lines, "", *(part for t in _totals(rows) for part in _wrap(t, width, ""))])
 
 
-def _with_scales_apart(rows: list[Row]) -> list[Row]:
-    """Where the same policies gave rules that differ only in ``lr_scale``, move it to the rows."""
+def _with_lr_scale_per_row(rows: list[Row]) -> list[Row]:
+    """Merge rules that differ only in ``lr_scale``, and show that value in each row instead."""
     split = []
     scales: dict[tuple[str, str], set[float]] = {}
     for row in rows:
@@ -121,7 +121,7 @@ def _heading(row: Row) -> str:
 
 def _fold(rows: list[Row]) -> list[tuple[str, list[Row]]]:
     """Join rows that differ only by a number in the name, as ``blocks.{0-3,5}.weight``."""
-    # A name is cut into text and numbers by turns; the numbers are folded from right to left.
+    # A name splits into alternating text and numbers. Numbers are folded from right to left.
     folded = [(tuple(_NUMBER.split(row["name"])), [row]) for row in rows]
     for place in reversed(range(1, max((len(parts) for parts, _ in folded), default=0), 2)):
         alike: dict[Any, list[tuple[tuple[str, ...], list[Row]]]] = {}
@@ -134,12 +134,12 @@ def _fold(rows: list[Row]) -> list[tuple[str, list[Row]]]:
         for group in alike.values():
             parts = group[0][0]
             if len(group) > 1:
-                parts = (*parts[:place], _spans([p[place] for p, _ in group]), *parts[place + 1 :])
+                parts = (*parts[:place], _ranges([p[place] for p, _ in group]), *parts[place + 1 :])
             folded.append((parts, [row for _, members in group for row in members]))
     return [("".join(parts), members) for parts, members in folded]
 
 
-def _spans(numbers: list[str]) -> str:
+def _ranges(numbers: list[str]) -> str:
     runs: list[list[str]] = []
     for number in sorted(numbers, key=int):
         if runs and int(number) == int(runs[-1][-1]) + 1:
@@ -167,8 +167,8 @@ def _cells(fold: tuple[str, list[Row]]) -> tuple[tuple[str, ...], str]:
     return cells, ", ".join(alias for alias, _ in aliases)
 
 
-def _lay_out(cells: tuple[str, ...], widths: list[int], width: int) -> list[str]:
-    """A name too long for its column gets a line of its own, so that it is never cut short."""
+def _format_row(cells: tuple[str, ...], widths: list[int], width: int) -> list[str]:
+    """Return the lines of one row. A name too long for its column gets a line of its own."""
     name, shape, dtype, size, tags = cells
     lines = []
     if len(name) > widths[0]:
@@ -189,7 +189,7 @@ def _wrap(text: str, width: int, indent: str) -> list[str]:
 
 
 def _printable(text: str) -> str:
-    """Names are the user's text, and must not steer the terminal."""
+    """Escape control characters, so that a parameter's name cannot control the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

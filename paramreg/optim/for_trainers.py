@@ -1,4 +1,4 @@
-"""What paramreg's trainer does with an optimizer, beyond its public methods."""
+"""What paramreg's trainer needs from an optimizer, beyond its public methods."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,9 +10,10 @@ from torch import Tensor
 from paramreg.formats import state_format_of
 from paramreg.kernels import convert
 from paramreg.optim.averaging import averaging_entries
-from paramreg.optim.entries import Entry
+from paramreg.optim.entries import OptimizerEntry
 from paramreg.optim.optimizer import RegistryOptimizer
 from paramreg.optim.state import count, fill_field
+from paramreg.optim.stepper import Options
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.decisions import Decision
 from paramreg.registry.growth import has_gained_rows
@@ -24,7 +25,7 @@ def optimizer_for(
 ) -> RegistryOptimizer:
     """Make an optimizer from the result of ``policies.decide``, with the constructor's options."""
     optimizer = RegistryOptimizer.__new__(RegistryOptimizer)
-    optimizer._set_up(registry, decisions, **options)
+    optimizer._set_up(registry, decisions, Options(**options))
     return optimizer
 
 
@@ -34,37 +35,37 @@ def carry_over(old: RegistryOptimizer, new: RegistryOptimizer) -> list[str]:
     One that has only gained rows keeps the state of those that it had. Returns the names of the
     parameters that had been trained, and whose state starts afresh.
     """
-    new._counters.updates = old.updates
-    new._counters.loss_scale.resume(old._counters.loss_scale)
+    new._stepper.counters.updates = old.updates
+    new._stepper.counters.loss_scale.resume(old._stepper.counters.loss_scale)
     by_name, afresh = {entry.info.name: entry for entry in old._entries}, []
     for entry in new._entries:
         earlier = by_name.get(entry.info.name)
-        if earlier is None or earlier.method is None:
+        if earlier is None or earlier.resolved is None:
             continue
-        shape, is_related = earlier.method.layout.shape, earlier.family == entry.family
+        shape, is_related = earlier.resolved.layout.shape, earlier.family == entry.family
         if is_related and shape == entry.info.shape:
             entry.state.update(earlier.state)
-            new.state[entry.key], entry.method = entry.state, earlier.method
-        elif is_related and has_gained_rows(shape, entry.info.shape) and entry.method:
+            new.state[entry.key], entry.resolved = entry.state, earlier.resolved
+        elif is_related and has_gained_rows(shape, entry.info.shape) and entry.resolved:
             _carry_leading_rows(earlier, entry)
-        elif earlier.state["step"] and entry.method:
+        elif earlier.state["step"] and entry.resolved:
             afresh.append(entry.info.name)
     new._drop_plan()
     new._catch_up()
-    new._groups.show(new.param_groups, new.updates)
+    new._groups.write_values(new.param_groups, new.updates)
     return afresh
 
 
 @torch.no_grad()
-def _carry_leading_rows(earlier: Entry, entry: Entry) -> None:
+def _carry_leading_rows(earlier: OptimizerEntry, entry: OptimizerEntry) -> None:
     """Write each tensor of the earlier state over the start of the new one, in any two formats."""
-    assert entry.method is not None
-    layout, state = entry.method.layout, entry.state
+    assert entry.resolved is not None
+    layout, state = entry.resolved.layout, entry.state
     for field in layout.fields:
         if field.key in earlier.state:
             joined = _overlaid(_decoded(state, field.key), _decoded(earlier.state, field.key))
             fill_field(entry.info, layout, field, state, {field.key: joined})
-    prefix = entry.method.rule.foreign_prefix
+    prefix = entry.resolved.rule.foreign_prefix
     for key in (key for key in earlier.state if prefix and key.startswith(prefix)):
         are_tensors = isinstance(state.get(key), Tensor) and isinstance(earlier.state[key], Tensor)
         state[key] = (
@@ -86,11 +87,11 @@ def _overlaid(new: Tensor, old: Tensor) -> Tensor:
 
 
 def share_matrix_work(optimizer: RegistryOptimizer, replicas: dist.ProcessGroup | None) -> None:
-    """Deal out the matrix stages of unsharded parameters among ranks with equal gradients."""
-    optimizer._replicas = replicas
+    """Split the matrix stages of unsharded parameters among ranks that have equal gradients."""
+    optimizer._stepper.replicas = replicas
 
 
 def has_averages(optimizer: RegistryOptimizer) -> bool:
-    """Whether ``optimizer.averaged()`` would change any weight."""
+    """Return whether ``optimizer.averaged()`` would change any weight."""
     optimizer._catch_up()
     return bool(averaging_entries(optimizer._entries))

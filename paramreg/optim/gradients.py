@@ -1,4 +1,4 @@
-"""Bringing a parameter's sparse gradients, from all their sources, into one form."""
+"""Converting gradients to the forms that kernels take."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from paramreg import torch_private
 from paramreg.kernels.eager import summed_rows
 from paramreg.kernels.launcher import Operands, SparseGradient
 from paramreg.kernels.layout import compute_dtype
@@ -15,7 +16,7 @@ from paramreg.registry.row_gradients import RowGradient
 def sparse_rows(
     param: Tensor, waiting: Sequence[RowGradient], grad: Tensor | None
 ) -> SparseGradient:
-    """The rows that wait on a record, and those of ``grad``, a sparse COO tensor or None."""
+    """Join the gradients of ``brew`` lookups with ``grad``, which is a COO tensor or None."""
     dtype, width = compute_dtype(param.dtype), math.prod(param.shape[1:])
     parts = [SparseGradient(r.indices, r.values, r.bags(), r.weights, True) for r in waiting]
     if grad is not None:
@@ -34,12 +35,12 @@ def sparse_rows(
 
 
 def dense_sum(operands: Operands, grad: Tensor | None, rows: SparseGradient) -> Tensor:
-    """A new dense tensor: ``rows`` added to ``grad``, if there is one."""
+    """Return a new dense tensor that holds ``rows`` plus ``grad``, if there is one."""
     operands.check_rows(rows)
     total = rows.values.new_zeros(operands.param.shape)
     if grad is not None:
         total.copy_(grad)
-    if not total.is_cpu:  # where index_add_ adds repeated rows in any order
+    if not total.is_cpu:  # on a GPU, index_add_ sums repeated rows in an arbitrary order
         rows = summed_rows(operands, rows)
     matrix = total.view(math.prod(total.shape[:1]), rows.values.shape[1])
     matrix.index_add_(0, rows.indices, rows.expanded())
@@ -47,7 +48,7 @@ def dense_sum(operands: Operands, grad: Tensor | None, rows: SparseGradient) -> 
 
 
 def _rows_of_coo(grad: Tensor) -> SparseGradient:
-    indices, values = grad._indices(), grad._values()
+    indices, values = torch_private.coo_parts(grad)
     if grad.sparse_dim() == 1:
         return SparseGradient(indices[0], values)
     if grad.sparse_dim() == 0:

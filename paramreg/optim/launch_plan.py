@@ -1,4 +1,4 @@
-"""An optimizer's launch groups, and the checks that they still describe the model."""
+"""An optimizer's launch groups, and the check that they still describe the model."""
 
 import itertools
 import operator
@@ -10,26 +10,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramreg import torch_private
 from paramreg.kernels.backends import EAGER
 from paramreg.kernels.headers import read_headers
 from paramreg.kernels.launcher import sum_dtype
 from paramreg.optim import sharding
-from paramreg.optim.entries import Entries, States
+from paramreg.optim.entries import OptimizerEntries, States
 from paramreg.optim.launch_group import GroupKey, LaunchGroup, Member, key_of
 from paramreg.optim.update import Update, write_together
 from paramreg.registry.tensors import is_sharded
 
 
 class LaunchPlan:
-    """The trainable entries, sorted into groups.
+    """The trainable parameters, sorted into launch groups.
 
-    Kernels write through raw addresses, so a plan is trusted only while ``holds`` is true.
+    Kernels write through raw addresses, so a plan may be used only while ``is_current`` is true.
 
     Attributes:
-        skips_on_device: Whether kernels can skip a step by themselves, without the host waiting.
+        skips_on_device: Whether the kernels can skip a step themselves, so the host need not wait.
     """
 
-    def __init__(self, entries: Entries, states: States, backend: str, seed: int) -> None:
+    def __init__(self, entries: OptimizerEntries, states: States, backend: str, seed: int) -> None:
         self._entries, self._changes = entries, entries.owner.changes
         trained = [entry for entry in entries if entry.info.trainable]
         members: dict[GroupKey, list[Member]] = defaultdict(list)
@@ -52,7 +53,7 @@ class LaunchPlan:
             for entry in trained
             for key, tensor in entry.state.items()
             if key != "step" and isinstance(tensor, Tensor)
-        ] + [entry.info.param for entry in trained]  # last, to be in the cache for their gradients
+        ] + [entry.info.param for entry in trained]  # last, so they are cached when .grad is read
         self._any_sharded = any(map(is_sharded, self._tensors))
         self._any_fused = any(group.backend is not EAGER for group in self.groups)
         self._objects, self._memory = self._objects_in(states), self._describe_memory()
@@ -63,17 +64,20 @@ class LaunchPlan:
         return [*states.values(), *inner, *itertools.chain.from_iterable(masters)]
 
     def _describe_memory(self) -> object:
-        """Operands keep the old storages alive, so a new tensor cannot have an old address."""
+        """Return a value that changes with any tensor's address, shape, strides or dtype.
+
+        The plan keeps the old storages alive, so a new tensor cannot reuse an old address.
+        """
         tensors = self._tensors
         if self._any_sharded:
-            tensors = [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
+            tensors = torch_private.local_tensors(tensors)
         headers = read_headers(tensors) if self._any_fused else None
         if headers is not None:
             return headers.tobytes()
         return [(t.data_ptr(), t.shape, t.stride(), t.dtype) for t in tensors]
 
-    def holds(self, states: States) -> bool:
-        """Whether nothing was unfrozen, moved, cast, swapped or given another kernel."""
+    def is_current(self, states: States) -> bool:
+        """Return whether no tensor was unfrozen, moved, cast or replaced, and no kernel changed."""
         objects = self._objects_in(states)
         if not (
             len(objects) == len(self._objects)
@@ -91,7 +95,7 @@ class LaunchPlan:
         return True
 
     def has_moved(self) -> bool:
-        """Whether some group's first parameter has other memory now. Cheaper than ``holds``."""
+        """Check cheaply whether the model has moved, by each group's first parameter."""
         plain = (group for group in self.groups if not group.key.wrapped)
         return any(g.params[0].data_ptr() != g.operands[0].param.data_ptr() for g in plain)
 
@@ -100,7 +104,7 @@ class LaunchPlan:
             group.prepare(updates)
 
     def gradient_norm(self) -> Tensor:
-        """The norm of all gradients, as a 0-d tensor: finite on all shards or on none."""
+        """Return the global gradient norm as a 0-d tensor. It is finite on all ranks or on none."""
         device = self.groups[0].key.device if self.groups else torch.device("cpu")
         zero = torch.zeros(1, 1, dtype=sum_dtype(device), device=device)
         by_ranks: dict[sharding.ShardGroups, list[Tensor]] = defaultdict(lambda: [zero])
@@ -113,10 +117,10 @@ class LaunchPlan:
         return total.sqrt()
 
     def update(self, groups: Sequence[LaunchGroup], factor: float | Tensor, replicas: Any) -> None:
-        """Update the members whose gradients these groups hold: all, or none if it raises."""
+        """Update the members whose gradients these groups hold. If it raises, none has changed."""
         updates = [Update(group, factor, replicas) for group in groups if group.launchers]
         for update in updates:
-            update.rehearse()
+            update.dry_run()
         write_together(updates)
         for update in updates:
             update.commit()
@@ -126,7 +130,7 @@ class LaunchPlan:
 
 
 def _unfuse_overlapping(members: dict[GroupKey, list[Member]]) -> None:
-    """Parameters that share memory would race in a kernel; torch updates them in turn."""
+    """Move parameters that share memory to the torch backend, since a kernel would race."""
     spans = sorted(
         (each.param.data_ptr(), each.param.nbytes, each.name)
         for key, alike in members.items()

@@ -9,14 +9,14 @@ import attrs
 from paramreg.errors import ConfigError
 from paramreg.schedules import is_number
 
-_FIRST = 2.0**16
-_LOWEST, _HIGHEST = 2.0**-24, 2.0**32
+_INITIAL_SCALE = 2.0**16
+_MIN_SCALE, _MAX_SCALE = 2.0**-24, 2.0**32
 _CLEAN_STEPS_TO_GROW = 2000
 
 
 @attrs.define
 class LossScale:
-    """A fixed factor, or one that halves on overflow and doubles after a run of clean steps."""
+    """A fixed scale, or one that halves on overflow and doubles after many steps without one."""
 
     value: float = 1.0
     enabled: bool = False
@@ -28,7 +28,7 @@ class LossScale:
         if setting is None:
             return cls()
         if setting == "dynamic":
-            return cls(_FIRST, enabled=True, dynamic=True)
+            return cls(_INITIAL_SCALE, enabled=True, dynamic=True)
         if not (is_number(setting) and 0 < float(setting) < math.inf):
             raise ConfigError(
                 f"loss_scale must be None, a positive number or 'dynamic', got {setting!r}."
@@ -40,11 +40,11 @@ class LossScale:
             return
         self.clean_steps += 1
         if overflowed or self.clean_steps >= _CLEAN_STEPS_TO_GROW:
-            self.value = min(max(self.value * (0.5 if overflowed else 2), _LOWEST), _HIGHEST)
+            self.value = min(max(self.value * (0.5 if overflowed else 2), _MIN_SCALE), _MAX_SCALE)
             self.clean_steps = 0
 
     def resume(self, saved: "LossScale") -> None:
-        """Go on from where another dynamic scale stood. A fixed one is a setting, not state."""
+        """Continue from a saved dynamic scale. A fixed scale is a setting, so it is not loaded."""
         if self.dynamic and saved.dynamic:
             self.value, self.clean_steps = saved.value, saved.clean_steps
 

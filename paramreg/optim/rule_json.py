@@ -1,4 +1,4 @@
-"""Rules and schedules as JSON. Reading one imports nothing and runs only loaded classes."""
+"""Rules and schedules as JSON. Reading imports nothing, and uses only classes already loaded."""
 
 import itertools
 import warnings
@@ -21,7 +21,7 @@ _SCHEDULE_NAMES = {cls: name for name, cls in SCHEDULES.items()}
 
 
 def rule_to_json(rule: Hyperparameters, updates: int) -> dict[str, Any]:
-    """A rule or a modifier. Of a schedule that is just a function, the latest value is kept."""
+    """Serialize a rule or a modifier. A schedule that is a function is saved as its last value."""
     settings, added = dict[str, Any](), added_fields(type(rule))
     for key, value in rule.settings().items():
         if key == "modifiers" and key in added:
@@ -38,20 +38,22 @@ def rule_to_json(rule: Hyperparameters, updates: int) -> dict[str, Any]:
 
 
 def rule_from_json(saved: dict[str, Any], current: Any, base: type = Rule) -> Any:
-    """Rebuild a rule or a modifier, taking what could not be saved from the one now in force."""
+    """Rebuild a rule or a modifier. Settings that could not be saved come from ``current``."""
     known: dict[str, Any] = RULES if base is Rule else MODIFIERS
     cls = known.get(saved["type"]) or _loaded_class(saved["type"], base, type(current))
-    settings, in_force = dict(added_fields(cls)), current.settings() if current else {}
+    settings, current_settings = dict(added_fields(cls)), current.settings() if current else {}
     for key, value in saved["settings"].items():
         if key == "modifiers" and key in added_fields(cls) and value:
             pairs = zip(
-                value, itertools.chain(in_force.get(key, ()), itertools.repeat(None)), strict=False
+                value,
+                itertools.chain(current_settings.get(key, ()), itertools.repeat(None)),
+                strict=False,
             )
             settings[key] = [rule_from_json(*pair, Modifier) for pair in pairs]
         elif not (isinstance(value, dict) and "unsaved" in value):
             settings[key] = _value_from_json(value)
-        elif key in in_force and not _can_be_saved(in_force[key]):
-            settings[key] = in_force[key]
+        elif key in current_settings and not _can_be_saved(current_settings[key]):
+            settings[key] = current_settings[key]
         else:
             settings[key] = _value_from_json(value["unsaved"])
             warnings.warn(
@@ -108,7 +110,7 @@ def _subclasses(base: Any) -> Iterator[type]:
 
 
 def _loaded_class(path: str, base: type, likely: type) -> Any:
-    # A class may have moved to another module, or be `__main__`'s in one process only.
+    # The class may have moved to another module, or have been defined in `__main__`.
     if issubclass(likely, base) and likely.__qualname__ == path.partition(":")[2]:
         return likely
     for cls in _subclasses(base):

@@ -1,10 +1,8 @@
-"""The optimizer's ``state_dict``: torch's standard form, matched by name when it is read."""
+"""The optimizer's ``state_dict``. It has torch's standard form, and is loaded by name."""
 
-import collections
 import json
 import math
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,12 +10,12 @@ from torch import Tensor
 
 from paramreg.errors import CheckpointError, ConfigError, list_names
 from paramreg.formats import possible_state_keys
+from paramreg.integrations import dcp, lr_scheduler, timm
 from paramreg.optim.checks import Resolver
-from paramreg.optim.entries import Entries, Entry, States, family_of
-from paramreg.optim.groups import FROZEN_KEY, RECORD_KEY, Groups, has_negative_rate
-from paramreg.optim.loss_scale import LossScale
+from paramreg.optim.counters import OptimizerCounters
+from paramreg.optim.entries import OptimizerEntries, OptimizerEntry, States, family_of
+from paramreg.optim.groups import RECORD_KEY, Groups
 from paramreg.optim.rule_json import rule_from_json, rule_to_json
-from paramreg.optim.scaled_rates import unmarked
 from paramreg.optim.state import count, fill_field, misfit
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.masters import MASTER_KEYS
@@ -30,80 +28,52 @@ from paramreg.schedules import is_number
 _VERSION = 1
 
 
-@attrs.define
-class Counters:
-    """What belongs to the whole optimizer. Each group saves it, as some savers keep only groups."""
-
-    updates: int
-    seed: int
-    loss_scale: LossScale
-
-    def resume(self, saved: "Counters | None", parameters: Iterable["SavedParameter"]) -> None:
-        """Go on from saved counters. A torch optimizer has only its parameters' step counts."""
-        if saved is None:
-            self.updates = max((int(each.state.get("step", 0)) for each in parameters), default=0)
-        else:
-            self.updates, self.seed = saved.updates, saved.seed
-            self.loss_scale.resume(saved.loss_scale)
-
-
 def write(
-    entries: Entries,
+    entries: OptimizerEntries,
     groups: Sequence[dict[str, Any]],
     grouping: Groups,
-    counters: Counters,
+    counters: OptimizerCounters,
 ) -> dict[str, Any]:
-    """Return the state dict. Its tensors are the live ones, in their stored format."""
+    """Return the state dict. Its tensors are not copies, and keep their storage format."""
     entry_of = {entry.info: entry for entry in entries}
     saved_states, saved_groups, total = {}, list[dict[str, Any]](), 0
     for group, infos in zip(groups, grouping.members, strict=True):
-        members: list[Entry] = [entry_of[info] for info in infos]  # type: ignore[index]
+        members: list[OptimizerEntry] = [entry_of[info] for info in infos]  # type: ignore[index]
         positions = list(range(total, total := total + len(members)))
         is_added = len(saved_groups) >= len(groups) - grouping.added
-        saved = {key: unmarked(key, value) for key, value in group.items()}
+        saved = {key: timm.unwrap(key, value) for key, value in group.items()}
         saved |= {"params": positions, RECORD_KEY: _record(members, counters, is_added)}
         frozen = {}
         for position, entry in zip(positions, members, strict=True):
             entry.info.sync_master()
             if entry.state:
-                # Step counts are views of one array, which some savers refuse.
+                # Step counts are views of one array, and some checkpointers refuse views.
                 saved_states[position] = {
                     k: count(value) if k == "step" else value for k, value in entry.state.items()
                 }
-                if _is_paused(entry):
+                if _is_frozen_with_state(entry):
                     frozen[entry.info.name] = saved_states[position]
-        saved_groups.append(saved | {FROZEN_KEY: _carrier(frozen)} if frozen else saved)
+        dcp.attach_frozen_states(saved, frozen)
+        saved_groups.append(saved)
     return {"state": saved_states, "param_groups": saved_groups}
 
 
-def _is_paused(entry: Entry) -> bool:
+def _is_frozen_with_state(entry: OptimizerEntry) -> bool:
     return not entry.info.trainable and "step" in entry.state
 
 
-def _carrier(states: dict[str, dict[str, Any]]) -> Any:
-    """An empty mapping with the frozen members' state as an attribute, like torch's ``_metadata``.
-
-    ``torch.distributed.checkpoint`` withholds a frozen parameter's state from ``load_state_dict``,
-    but passes a group's values on. It stores nothing for an empty mapping, and fills these same
-    tensors in place, so no checkpoint has to have the key.
-    """
-    carrier: Any = collections.OrderedDict()
-    carrier.states = states
-    return carrier
-
-
-def _record(members: Sequence[Entry], counters: Counters, is_added: bool) -> str:
-    """One JSON string, whose key stays put however the rules change."""
+def _record(members: Sequence[OptimizerEntry], counters: OptimizerCounters, is_added: bool) -> str:
+    """Return a group's own data as one JSON string, so that the saved keys never change."""
     infos = [entry.info for entry in members]
     rules = list(dict.fromkeys({id(i.optimizer): i.optimizer for i in infos}.values()))
     position = {rule: index for index, rule in enumerate(rules)}
     record = {
         "version": _VERSION,
-        **attrs.asdict(counters),
+        **counters.to_json(),
         "rules": [rule and rule_to_json(rule, counters.updates) for rule in rules],
         "members": {i.name: [position[i.optimizer], i.trainable] for i in infos},
         "first_storage": {e.info.name: e.first_storage for e in members if e.first_storage},
-        "paused": [e.info.name for e in members if _is_paused(e) and e.state["step"]],
+        "paused": [e.info.name for e in members if _is_frozen_with_state(e) and e.state["step"]],
         "added": is_added,
     }
     return json.dumps(record)
@@ -111,7 +81,7 @@ def _record(members: Sequence[Entry], counters: Counters, is_added: bool) -> str
 
 @attrs.define
 class SavedParameter:
-    """One parameter's part of a state dict. ``first_storage`` is as on an ``Entry``."""
+    """One parameter's part of a state dict. ``OptimizerEntry`` explains ``first_storage``."""
 
     rule: Rule | None
     trainable: bool
@@ -121,11 +91,12 @@ class SavedParameter:
 
 
 def read(
-    saved: Mapping[str, Any], entries: Entries
-) -> tuple[dict[ParamInfo, SavedParameter], Counters | None]:
-    """Match and check all of a state dict, changing nothing.
+    saved: Mapping[str, Any], entries: OptimizerEntries
+) -> tuple[dict[ParamInfo, SavedParameter], OptimizerCounters | None]:
+    """Match a state dict to the parameters and check all of it, without changing anything.
 
-    That of a torch optimizer made from ``named_parameters()`` is read too; it has no counters.
+    It also reads the state of a torch optimizer that was made from ``named_parameters()``. The
+    counters are then None.
     """
     try:
         parameters, counters, unexpected = _parse(saved, entries.registry)
@@ -144,7 +115,7 @@ def read(
     for entry in entries:
         if (parameter := parameters.get(entry.info)) is not None:
             parameter.rule = _with_chosen_storage(entry, parameter, known)
-            found = _misfits(entry.info, parameter, resolver, strict=counters is not None)
+            found = _mismatches(entry.info, parameter, resolver, strict=counters is not None)
             problems += [f"{entry.info.name!r} {problem}" for problem in found]
     if problems:
         listed = "\n  ".join(problems[:20])
@@ -155,7 +126,7 @@ def read(
 
 def _parse(
     saved: Mapping[str, Any], registry: Registry
-) -> tuple[dict[ParamInfo, SavedParameter], Counters | None, list[str]]:
+) -> tuple[dict[ParamInfo, SavedParameter], OptimizerCounters | None, list[str]]:
     parameters, counters, unexpected, lost = {}, None, [], []
     for group in saved["param_groups"]:
         states = _states_by_record(saved["state"], group, registry)
@@ -163,10 +134,9 @@ def _parse(
         if record is not None:
             if record["version"] > _VERSION:
                 raise CheckpointError("This optimizer was saved by a newer paramreg. Upgrade it.")
-            scale = LossScale(**record["loss_scale"])
-            counters = Counters(record["updates"], record["seed"], scale)
+            counters = OptimizerCounters.from_json(record)
         rules: dict[tuple[int | None, int], Rule | None] = {}
-        carried = getattr(group.get(FROZEN_KEY), "states", {})
+        frozen_states = dcp.frozen_states(group)
         for written in group["param_names"] if record is None else record["members"]:
             name = without_wrappers(written, registry)
             if name not in registry or registry[name].computed:
@@ -179,25 +149,19 @@ def _parse(
             key = index, id(info.optimizer)
             if key not in rules:
                 rules[key] = _saved_rule(group, record, index, info.optimizer)
-            state = states.get(info) or carried.get(written, {})
+            state = states.get(info) or frozen_states.get(written, {})
             if record is not None and written in record.get("paused", ()) and "step" not in state:
                 lost.append(name)
             if record is None and state:
                 state = _from_torch(state, rules[key])
             first_storage = (record or {}).get("first_storage", {}).get(written, {})
             parameters[info] = SavedParameter(rules[key], trainable, state, group, first_storage)
-    if lost:
-        warnings.warn(
-            f"{list_names(lost)} had been trained and then frozen, but their optimizer state was "
-            "not loaded, so it will start afresh. torch.distributed.checkpoint leaves it out of "
-            "frozen parameters: unfreeze them before get_state_dict and set_state_dict.",
-            stacklevel=1,
-        )
+    dcp.warn_of_lost_states(lost)
     return parameters, counters, unexpected
 
 
 def _from_torch(state: Mapping[str, Any], rule: Rule | None) -> dict[str, Any]:
-    """A class that counts no steps, such as SGD, has taken at least one if it has state."""
+    """Convert a torch optimizer's state. SGD counts no steps, so its state counts as one."""
     step = {"step": state.get("step", 1)}
     return step | (dict(state) if rule is None else rule.from_torch_state(state))
 
@@ -205,9 +169,10 @@ def _from_torch(state: Mapping[str, Any], rule: Rule | None) -> dict[str, Any]:
 def _saved_rule(
     group: Mapping[str, Any], record: Any, index: int | None, current: Rule | None
 ) -> Rule | None:
-    """A member's rule, with the group's fields where they say more than the record does.
+    """Return a member's saved rule, updated with the group's hyperparameters where they differ.
 
-    They do in a torch optimizer's group, which has no record, and where someone has edited them.
+    They differ if someone has edited the saved group. A torch optimizer's group has no saved rule,
+    so its hyperparameters go into the ``current`` rule.
     """
     rule, fields = current, dict(group)
     if record is not None:
@@ -216,13 +181,14 @@ def _saved_rule(
         fields = {k: group[k] for k in shown.keys() & group.keys() if _edited(group[k], shown[k])}
     if rule is None:
         return None
-    if has_negative_rate(fields):
+    if lr_scheduler.has_negative_lr(fields):
         del fields["lr"]
     fixed = {key for key, value in rule.settings().items() if not is_scheduled(value)}
     return rule.replace(**{key: value for key, value in fields.items() if key in fixed})
 
 
 def _edited(value: Any, recorded: Any) -> bool:
+    """Return whether a group's value differs from the plain value that was saved in its rule."""
     parts = recorded if isinstance(recorded, list) else [recorded]
     is_plain = not any(isinstance(part, dict) for part in parts)
     return is_plain and (list(value) if isinstance(value, tuple) else value) != recorded
@@ -231,22 +197,25 @@ def _edited(value: Any, recorded: Any) -> bool:
 def _states_by_record(
     states: Mapping[Any, Any], group: Mapping[str, Any], registry: Registry
 ) -> dict[ParamInfo, Any]:
-    """Keys are positions, or, from ``torch.distributed.checkpoint``, names in an outer module."""
+    """Return the saved state of each member. The keys are positions, or names if from DCP."""
     found = {}
     for position, key in enumerate(group["params"]):
         name = key if isinstance(key, str) else group["param_names"][position]
         name = without_wrappers(name, registry)
-        while isinstance(key, str) and name not in registry and "." in name:
-            name = name.partition(".")[2]
+        if isinstance(key, str):
+            name = dcp.name_in_registry(name, registry)
         if name in registry and key in states:
             found[registry[name]] = states[key]
     return found
 
 
-def _with_chosen_storage(entry: Entry, saved: SavedParameter, known: dict[Any, Any]) -> Rule | None:
-    """The saved rule, in the formats of an optimizer that was made with others than the saved one.
+def _with_chosen_storage(
+    entry: OptimizerEntry, saved: SavedParameter, known: dict[Any, Any]
+) -> Rule | None:
+    """Return the saved rule with this optimizer's ``state_bits`` and ``master``.
 
-    One that was made alike is the same program resuming, and gets the formats that were in force.
+    If both optimizers were constructed with the same formats, the same program is resuming. Then
+    the saved rule is kept as it is, with any format that was set later in the run.
     """
     rule, wanted = saved.rule, storage_settings(entry.info.optimizer)
     is_unrelated = not wanted and family_of(rule) != entry.family
@@ -259,7 +228,9 @@ def _with_chosen_storage(entry: Entry, saved: SavedParameter, known: dict[Any, A
     return known[key][1]
 
 
-def _misfits(info: ParamInfo, saved: SavedParameter, resolver: Resolver, strict: bool) -> list[str]:
+def _mismatches(
+    info: ParamInfo, saved: SavedParameter, resolver: Resolver, strict: bool
+) -> list[str]:
     if saved.trainable and strict and "step" not in saved.state:
         return ["was training but has no state; unfreeze it before loading"]
     step = saved.state.get("step", 0)
@@ -268,16 +239,16 @@ def _misfits(info: ParamInfo, saved: SavedParameter, resolver: Resolver, strict:
         return [f"needs a step that is a count, not {step!r}"]
     problems = list(filter(None, [info.value.misfit(saved.state)]))
     if saved.rule is not None and saved.state.keys() - MASTER_KEYS:
-        problems += misfit(resolver.method(info, saved.rule).layout, saved.state, saved.trainable)
+        problems += misfit(resolver.resolve(info, saved.rule).layout, saved.state, saved.trainable)
     if saved.trainable and not problems:
         resolver.for_training(info, saved.rule)
     return problems
 
 
 def restore(
-    parameters: Mapping[ParamInfo, SavedParameter], entries: Entries, states: States
+    parameters: Mapping[ParamInfo, SavedParameter], entries: OptimizerEntries, states: States
 ) -> None:
-    """Put what ``read`` returned in force, copying into the tensors that are there."""
+    """Load what ``read`` returned. Values are copied into the existing tensors."""
     resolver = Resolver()
     for entry in entries:
         if entry.info in parameters:
@@ -285,12 +256,12 @@ def restore(
             states[entry.key] = entry.state
 
 
-def _restore_one(entry: Entry, saved: SavedParameter, resolver: Resolver) -> None:
+def _restore_one(entry: OptimizerEntry, saved: SavedParameter, resolver: Resolver) -> None:
     info, state, source = entry.info, entry.state, dict(saved.state)
     info.optimizer = saved.rule
     if saved.trainable != info.trainable:
         info.set_frozen(not saved.trainable)
-    layout = resolver.method(info, saved.rule).layout if saved.rule and "step" in source else None
+    layout = resolver.resolve(info, saved.rule).layout if saved.rule and "step" in source else None
     fields = [field for field in layout.fields if field.key in source] if layout else []
     taken = {key for field in fields for key in possible_state_keys(field.key)}
     for key in state.keys() - taken:
@@ -299,12 +270,25 @@ def _restore_one(entry: Entry, saved: SavedParameter, resolver: Resolver) -> Non
         assert layout is not None
         fill_field(info, layout, field, state, source)
     for key in source.keys() - {*taken, *MASTER_KEYS}:
-        # Beside the count, a torch optimizer's own, or state of a feature that is switched off.
+        # The step count, a wrapped torch optimizer's state, or state of a disabled feature.
         value = count(source[key]) if key == "step" else source[key]
         state[key] = value.detach().clone() if isinstance(value, Tensor) else value
-    entry.family, entry.method = family_of(saved.rule), None
+    entry.family, entry.resolved = family_of(saved.rule), None
     entry.fit(resolver)
     info.value.restore(source)
+
+
+def restore_counters(
+    saved: OptimizerCounters | None,
+    parameters: Mapping[ParamInfo, SavedParameter],
+    counters: OptimizerCounters,
+) -> None:
+    """Load the counters. A torch optimizer has none, so its largest step count stands in."""
+    if saved is None:
+        steps = (int(parameter.state.get("step", 0)) for parameter in parameters.values())
+        counters.updates = max(steps, default=0)
+    else:
+        counters.resume(saved)
 
 
 def restore_groups(
@@ -314,11 +298,11 @@ def restore_groups(
     groups: list[dict[str, Any]],
     updates: int,
 ) -> None:
-    """Add the groups that the saved optimizer had been given, and show each one's saved values."""
+    """Re-create the groups that were added to the saved optimizer, and restore all values."""
     by_name = {info.name: info.param for info in parameters}
     records = [json.loads(g[RECORD_KEY]) for g in saved["param_groups"] if RECORD_KEY in g]
     for record in [record for record in records if record.get("added")][grouping.added :]:
         groups.append({"params": [by_name[name] for name in record["members"] if name in by_name]})
-        grouping.adopt(groups)
+        grouping.adopt_new(groups)
     firsts = [parameters.get(members[0]) if members else None for members in grouping.members]
     grouping.restore(groups, [first.group if first else {} for first in firsts], updates)

@@ -1,4 +1,4 @@
-"""Running the stages of a step on one group, in three parts: rehearse, write and commit."""
+"""Running the stages of a step on one launch group, in three phases: dry run, write, commit."""
 
 import itertools
 from collections.abc import Generator, Iterator, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramreg import torch_private
 from paramreg.kernels import capacity
 from paramreg.kernels.kernel import Buffer, Kernel
 from paramreg.kernels.stages import ColumnMeans, MatrixStage, RuleSum, Stage
@@ -19,12 +20,12 @@ from paramreg.rules.expression import Per
 
 _MATRIX_ELEMENTS_AT_ONCE = 1 << 25  # for each rank that shares the work
 
-# Yields its part of each sum over the rule, and is sent the whole.
+# At each ops.rule_sum, it yields this group's partial sum and receives the total over all groups.
 Writing = Generator[Tensor, Any, None]
 
 
 class Update:
-    """The update of those members of a prepared group whose gradients it holds."""
+    """One update of the members whose gradients a prepared launch group holds."""
 
     def __init__(self, group: LaunchGroup, factor: float | Tensor, replicas: Any) -> None:
         self.group, self._inputs, self._stages = group, group.inputs, group.stages.stages
@@ -32,22 +33,22 @@ class Update:
         self._inputs.chosen = None
         ends = [i + 1 for i, stage in enumerate(self._stages) if isinstance(stage, MatrixStage)]
         self._matrices = MatrixWork(group, replicas) if ends else None
-        self._rehearsed = ends[-1] if ends and group.rules[0].matrix_stages_can_fail else 0
+        self._dry_run_end = ends[-1] if ends and group.rules[0].matrix_stages_can_fail else 0
         self._flat: dict[Buffer, Tensor] = {}
 
-    def rehearse(self) -> None:
-        """Run the stages that may raise. They write only temporary memory."""
+    def dry_run(self) -> None:
+        """Run the stages that may raise. They write only to temporary memory."""
         if self.group.program.starts_from_weights:
             for index in np.flatnonzero(self.group.present & (self.group.steps == 0)):
                 self.group.entries[index].start_from_weights()
-        for _ in self._run(self._stages[: self._rehearsed]):
+        for _ in self._run(self._stages[: self._dry_run_end]):
             raise AssertionError("a step with matrix stages has no sums over the rule")
 
     def write(self) -> Writing:
-        """Run the other stages, which write the weights and the state."""
+        """Run the remaining stages, which write the weights and the state."""
         self._fill_masked_out_tables()
-        if self._matrices is None or self._rehearsed:
-            yield from self._run(self._stages[self._rehearsed :])
+        if self._matrices is None or self._dry_run_end:
+            yield from self._run(self._stages[self._dry_run_end :])
             return
         for chosen in self._batches(self._matrices.ranks):
             self._inputs.chosen = chosen
@@ -59,13 +60,13 @@ class Update:
         if self._matrices is not None:
             self._matrices.commit()
         self.group.steps += self.group.present
-        # Kernels write behind autograd's back, which must still notice a stale saved tensor.
+        # Autograd does not see a kernel's writes, but must still notice a stale saved tensor.
         params, present = self.group.params, self.group.present
         updated = params if present.all() else list(itertools.compress(params, present.tolist()))
         torch.autograd.graph.increment_version(updated)
 
     def _batches(self, ranks: int) -> Iterator[np.ndarray]:
-        """Some members at a time, alike ones together, so that temporary memory stays small."""
+        """Yield masks of a few members at a time, sorted by shape, to bound temporary memory."""
         params, chosen, size = self.group.params, np.zeros_like(self.group.present), 0
         for index in sorted(np.flatnonzero(self.group.present), key=lambda i: params[i].shape):
             if size and size + params[index].numel() > _MATRIX_ELEMENTS_AT_ONCE * ranks:
@@ -113,7 +114,7 @@ class Update:
                 totals[:, positions] = reduce(totals[:, positions].contiguous(), groups)
 
     def _allocate(self, buffer: Buffer) -> None:
-        """Make a temporary buffer for each working member. Those for columns are one tensor."""
+        """Allocate a temporary buffer for each working member. Column buffers share one tensor."""
         pairs = list(zip(self.group.operands, self._working.tolist(), strict=True))
         if buffer.per == Per.ELEMENT:
             parts: Sequence[Any] = [
@@ -136,13 +137,16 @@ class Update:
             sharding.sum_over_shards(sums, group.key.shard_groups)
         parts = self._inputs.temporaries.pop(stage.sums.place)
         working = np.flatnonzero(self._working).tolist()
-        heights = [float(group.method(index).layout.view[1]) for index in working]
-        torch._foreach_div_([parts[index] for index in working], heights)  # type: ignore[misc]
+        heights = [float(group.resolved(index).layout.view[1]) for index in working]
+        torch_private.divide_each([parts[index] for index in working], heights)
         self._allocate(stage.means)
         self._flat.pop(stage.means).copy_(sums)
 
     def _fill_masked_out_tables(self) -> None:
-        """Row updates never visit the other rows, so a table's first update fills them all."""
+        """Write ``masked_out_value`` to whole tables at their first update.
+
+        A sparse update would never reach the rows that no gradient touches.
+        """
         group, factor = self.group, self._inputs.factor
         if group.thresholds is None:
             return
@@ -161,7 +165,7 @@ class Update:
 
 
 def write_together(updates: Sequence[Update]) -> None:
-    """Write all updates. Those of one class of rule wait for each other at each sum over it."""
+    """Write all updates. Those with the same class of rule meet at each ``ops.rule_sum``."""
     running = [(update, update.write()) for update in updates]
     sums: dict[Any, Any] = {}
     while running:

@@ -141,7 +141,7 @@ def test_modifiers_without_a_sum_over_the_tensor_add_no_pass(rule):
     info = pr.Registry.from_module(nn.Linear(4, 4))["weight"]
 
     def passes(*modifiers):
-        program = Resolver().method(info, rule.replace(modifiers=modifiers)).program
+        program = Resolver().resolve(info, rule.replace(modifiers=modifiers)).program
         return len(program.stages(masked=False).kernels)
 
     assert passes(m.L1(1), m.GroupL1(1), m.Bounds(0, 1), m.MaxNorm(), m.Average()) == passes()

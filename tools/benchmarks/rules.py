@@ -55,7 +55,7 @@ def fastest(make: Callable[..., Any], variants: tuple[dict, ...], device: torch.
 def passes(rule: pr.Rule) -> int:
     """How many kernels one step runs on a matrix."""
     info = pr.Registry.from_module(torch.nn.Linear(2, 2))["weight"]
-    return len(Resolver().method(info, rule).program.stages(masked=False).kernels)
+    return len(Resolver().resolve(info, rule).program.stages(masked=False).kernels)
 
 
 def main(device: torch.device) -> None:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import paramreg as pr
-from paramreg.optim import optimizer as optimizer_module
+from paramreg.optim import stepper
 from paramreg.optim.launch_plan import LaunchPlan
 from tests.kernels.gpu.rules import EveryReduction
 from tests.optim.cases import give_gradients, model_of
@@ -55,10 +55,10 @@ def everything(model, optimizer):
 
 
 def test_a_skipped_first_step_writes_nothing(start, monkeypatch):
-    monkeypatch.setattr(optimizer_module, "LaunchPlan", DeferringPlan)
+    monkeypatch.setattr(stepper, "LaunchPlan", DeferringPlan)
     model, optimizer = start()
     step(model, optimizer, 0, math.inf)
-    assert optimizer._unconfirmed and optimizer.last_step.skipped
+    assert optimizer._stepper._unconfirmed and optimizer.last_step.skipped
     torch.testing.assert_close(everything(model, optimizer), everything(*start()), rtol=0, atol=0)
 
 
@@ -67,7 +67,7 @@ def test_a_run_with_skipped_steps_equals_one_without_them(start, monkeypatch):
     for number in range(2):
         step(*expected, number)
 
-    monkeypatch.setattr(optimizer_module, "LaunchPlan", DeferringPlan)
+    monkeypatch.setattr(stepper, "LaunchPlan", DeferringPlan)
     model, optimizer = start()
     step(model, optimizer, 0)
     step(model, optimizer, 7, math.nan)

@@ -1,0 +1,5 @@
+"""What paramreg does for the sake of other libraries, in a module for each library.
+
+The optimizer imports the workarounds, so they must not import it, and this file imports nothing.
+Every call to one names its module, as in ``timm.unwrap(...)``, so a search finds them all.
+"""
