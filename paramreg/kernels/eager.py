@@ -58,12 +58,14 @@ class EagerRowLauncher(EagerLauncher):
 def summed_rows(operands: Operands, rows: SparseGradient) -> SparseGradient:
     """Return the same gradient with the entries of each row summed into one."""
     operands.check_rows(rows)
-    shape = (math.prod(operands.param.shape[:1]), rows.values.shape[1])
-    entries = rows.indices[None], rows.expanded()
-    sparse = torch.sparse_coo_tensor(
-        *entries, shape, device=rows.values.device, check_invariants=False
-    ).coalesce()
-    return SparseGradient(sparse.indices()[0], sparse.values())
+    touched, positions = rows.indices.unique(return_inverse=True)
+    sums = rows.values.new_zeros(len(touched), rows.values.shape[1])
+    # Each call adds repeated rows in a fixed order on its own kind of device only.
+    if sums.is_cpu:
+        sums.index_add_(0, positions, rows.expanded())
+    else:
+        sums.index_put_((positions,), rows.expanded(), accumulate=True)
+    return SparseGradient(touched, sums)
 
 
 class Memory:
