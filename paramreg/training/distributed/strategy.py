@@ -1,7 +1,7 @@
 """The interface between the training loop and the ways to spread a model over ranks."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,17 @@ class Strategy:
     """
 
     mesh: Any = None  # the device mesh, if the model is sharded
+    # Whether every rank must run the same number of forward and backward passes. A rank with too
+    # few batches then repeats one, and its result is discarded.
+    needs_equal_batches = False
 
     def __init__(self, model: nn.Module, job: Job) -> None:
         self.model, self.job, self.device = model, job, job.device
         self.registry = Registry.from_module(model)
+
+    def wrap_loss(self, loss: Callable[..., Any]) -> Callable[..., Any]:
+        """Return the function to call in place of ``loss(model, batch)`` during training."""
+        return loss
 
     def begin_step(self) -> None:
         """Make the model ready to run."""

@@ -27,7 +27,6 @@ from paramreg.training.sharded.strategy import allocate_wide_gradient
 
 # What a rank requests for a unit's full parameters. The highest request of any rank wins.
 FREE, KEEP, NEED = range(3)
-PREFETCH_ON_CPU = False  # a gather there uses the cores that computation needs
 
 
 def _note_gradient(reference: "weakref.ref[Unit]", param: Tensor) -> None:
@@ -56,8 +55,7 @@ class Unit:
         self.module.to_empty(device=device)
         self.module.set_reshard_after_backward(False)
         if device.type == "cpu":
-            self.module.set_custom_all_gather(on_cpu.AllGather())
-            self.module.set_custom_reduce_scatter(on_cpu.ReduceScatter())
+            on_cpu.use_cpu_collectives(self.module)
         self.shards: list[Any] = list(self.module.parameters())
         self.nbytes = sum(shard.nbytes for shard in self.shards)
         self.full: list[Tensor] = []
@@ -166,7 +164,7 @@ class Coordinator:
     ) -> None:
         self._job, device = job, job.device
         self.units, self.resident, self._lookups = units, resident, lookups
-        self._prefetches = device.type != "cpu" or PREFETCH_ON_CPU
+        self._prefetches = device.type != "cpu" or on_cpu.PREFETCH
         self._heap = on_cpu.Heap(device, sum(unit.nbytes for unit in units))
         self._by_storage: dict[int, tuple[Unit, Tensor]] = {}  # the full parameters
         for unit in units:

@@ -1,6 +1,7 @@
 """What sharding needs on CPUs, which have neither NCCL nor a caching allocator."""
 
 import ctypes
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+PREFETCH = False  # a gather here cannot overlap with computation, so it would only cost memory
 TRIMMED_EVERY_BYTES = 1 << 24
 TRIMMED_MODEL_BYTES = 1 << 28  # for a smaller model, the page faults cost more than it saves
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
@@ -32,14 +34,25 @@ class Heap:
             _trim(0)
 
 
+def use_cpu_collectives(module: Any, heap: Heap | None = None) -> None:
+    """Give an FSDP2 module collectives that suit gloo. They trim ``heap``, if it is given."""
+    module.set_custom_all_gather(_AllGather(heap))
+    module.set_custom_reduce_scatter(_ReduceScatter(heap))
+
+
 class _Collective:
     """The base of custom collectives for FSDP2. They are synchronous."""
 
+    def __init__(self, heap: Heap | None) -> None:
+        self._heap = heap
+
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        if self._heap is not None:  # about as much has been freed since the last collective
+            self._heap.note_freed(math.prod(size) * dtype.itemsize)
         return torch.empty(*size, dtype=dtype, device=device)
 
 
-class AllGather(_Collective):
+class _AllGather(_Collective):
     """An all-gather made of direct sends. gloo's own needs a second buffer."""
 
     def __call__(
@@ -54,7 +67,7 @@ class AllGather(_Collective):
             work.wait()
 
 
-class ReduceScatter(_Collective):
+class _ReduceScatter(_Collective):
     """A reduce-scatter made of an all-to-all and a sum. gloo's own sends twice as many bytes."""
 
     def __call__(

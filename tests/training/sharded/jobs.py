@@ -17,7 +17,7 @@ from paramreg import brew
 from paramreg.registry.tensors import full_tensor
 from paramreg.training import Precision, Shard, Stage, WarmStart, checkpoints, events, ranks
 from paramreg.training.checkpoints import contents, shard_files
-from paramreg.training.sharded import deferred, gathering, replay
+from paramreg.training.sharded import deferred, gathering, on_cpu, replay
 from paramreg.training.sharded import strategy as sharded
 from paramreg.weights import tensor_files
 from tests.training import forking
@@ -185,7 +185,7 @@ def special_runs(root):
 def on_four_ranks(root):
     for trainer, _ in comparable_runs(root / "4"):
         fit_and_keep(trainer)
-    with mock.patch.object(gathering, "PREFETCH_ON_CPU", True):
+    with mock.patch.object(on_cpu, "PREFETCH", True):
         for trainer, _ in comparable_runs(root / "2x2", group_size=2):
             fit_and_keep(trainer)
     with mock.patch.object(shard_files, "SHARED_FROZEN_BYTES", 0):
