@@ -1,6 +1,7 @@
 import json
 
 import torch
+from torch import nn
 
 import paramreg as pr
 from paramreg import brew
@@ -63,3 +64,10 @@ def test_any_name_fits_the_width_whole_and_as_plain_text():
     assert max(map(len, text.splitlines())) <= 100
     assert long + "w" in text and "tag29" in text and "\x1b" not in text
     assert "0 parameters" in render([])
+
+
+def test_explain_folds_the_layers_of_a_layer_decay():
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(12)))
+    text = pr.RegistryOptimizer(model, pr.SGD(), [pr.LayerDecay(0.5, "{i}")]).explain()
+    (row,) = [line for line in text.splitlines() if ".weight" in line]
+    assert "{0-11}.weight" in row and row.endswith("(lr_scale 0.000244 to 0.5)")

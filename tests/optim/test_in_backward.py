@@ -1,16 +1,21 @@
 """Updating during the backward pass gives the bits of backward, step and zero_grad."""
 
 import copy
+import threading
+import time
+import warnings
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import paramreg as pr
 from paramreg import brew
-from paramreg.errors import ConfigError
-from tests.optim.cases import CASES, assert_identical
+from paramreg.errors import ConfigError, TrainingError
+from paramreg.optim.launch_plan import LaunchPlan
+from tests.optim.cases import CASES, assert_identical, model_of
 from tests.optim.test_formats import stored
 
 TOKENS = torch.arange(24).view(3, 8) % 11
@@ -105,3 +110,83 @@ def test_what_needs_all_gradients_first_is_refused(options):
     with pytest.raises(ConfigError, match="ClipNorm"):
         pr.RegistryOptimizer(model, pr.SGD(), **options).minimize(model(TOKENS))
     assert model.table.weight.grad is None
+
+
+def test_step_hooks_run_once_around_it():
+    model, seen = Tied(), []
+    optimizer = pr.RegistryOptimizer(model, pr.SGD())
+    optimizer.register_step_pre_hook(lambda o, *_: seen.append(("pre", o.updates)))
+    optimizer.register_step_post_hook(lambda o, *_: seen.append(("post", o.updates)))
+    with register_optimizer_step_post_hook(lambda o, *_: seen.append(("global", o.updates))):
+        optimizer.minimize(model(TOKENS))
+    assert seen == [("pre", 0), ("post", 1), ("global", 1)]
+
+
+def test_gradients_may_arrive_on_several_threads(monkeypatch):
+    model = model_of(*torch.zeros(8, 4))
+    optimizer, update = pr.RegistryOptimizer(model, pr.SGD(lr=1)), LaunchPlan.update
+
+    def slow_update(*arguments):
+        time.sleep(0.005)  # lets another thread in, after the gradients have been taken
+        update(*arguments)
+
+    def fan_out(_):
+        losses = [(param * (index + 1)).sum() for index, param in enumerate(model)]
+        threads = [threading.Thread(target=loss.backward) for loss in losses]
+        for act in threading.Thread.start, threading.Thread.join:
+            list(map(act, threads))
+
+    monkeypatch.setattr(LaunchPlan, "update", slow_update)
+    loss = torch.zeros((), requires_grad=True)
+    loss.register_hook(torch.enable_grad()(fan_out))
+    optimizer.minimize(loss)
+    assert [param[0].item() for param in model] == [-1, -2, -3, -4, -5, -6, -7, -8]
+
+
+class Reread(nn.Module):
+    """A checkpointed block that uses the weight of the layer after it."""
+
+    def __init__(self, use):
+        super().__init__()
+        self.first, self.last, self.use = nn.Linear(4, 4), nn.Linear(4, 4), use
+
+    def forward(self):
+        def block(x):
+            return self.use(self.first(x), self.last.weight).sin()
+
+        return self.last(checkpoint(block, torch.ones(2, 4), use_reentrant=False)).square().sum()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, weight: x @ weight.detach(),
+        lambda x, weight: x @ weight.data,
+        lambda x, weight: x * torch.no_grad()(torch.stack)([weight, weight]).sum(),
+    ],
+)
+def test_recomputing_from_an_updated_weight_is_refused(use):
+    model = Reread(use)
+    optimizer, before = pr.RegistryOptimizer(model, pr.SGD(lr=1)), model.first.weight.clone()
+    with pytest.raises(TrainingError, match=r"already updated 'last\.weight'"):
+        optimizer.minimize(model())
+    assert torch.equal(model.first.weight, before)
+    assert type(model.last.weight) is nn.Parameter and not vars(model.last.weight)
+
+
+def test_a_result_that_is_detached_later_gives_a_warning():
+    model = Reread(lambda x, weight: x * (x @ weight).detach())
+    with pytest.warns(UserWarning, match=r"already updated 'last\.weight'"):
+        pr.RegistryOptimizer(model, pr.SGD()).minimize(model())
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, weight: x @ weight,
+        lambda x, weight: x.type_as(weight).to(weight) * weight.shape[0] + weight.new_ones(4),
+    ],
+)
+def test_other_uses_of_a_weight_in_an_earlier_block_give_the_same_bits(use):
+    with warnings.catch_warnings(action="error"):
+        assert_as_three_calls(Reread(use), pr.AdamW(lr=0.1), inputs=())

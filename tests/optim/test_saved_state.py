@@ -10,6 +10,12 @@ from paramreg.errors import CheckpointError
 from paramreg.optim import carry_over
 from paramreg.schedules import Cosine, Piecewise
 from tests.optim.cases import Lion, assert_identical, give_gradients, train
+from tests.optim.loops import (
+    assert_same_weights,
+    network,
+    optimizer_of,
+    train_network,
+)
 
 
 def named(**sizes):
@@ -130,3 +136,59 @@ def test_carry_over_keeps_what_still_fits():
     assert carry_over(old, new) == ["shrunk", "switched"]
     assert [int(new.state[param]["step"]) for param in model.parameters()] == [2, 2, 0, 0, 0]
     assert new.updates == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "rule"),
+    [
+        (torch.optim.NAdam, {}, pr.TorchRule(torch.optim.NAdam)),
+        (torch.optim.SGD, {"momentum": 0.9}, pr.TorchRule(torch.optim.SGD)),
+        (torch.optim.SGD, {"momentum": 0.9, "dampening": 0.5}, pr.SGD()),
+    ],
+)
+def test_a_torch_optimizers_run_is_continued(kind, settings, rule):
+    theirs = network()
+    oracle = kind(theirs.named_parameters(), lr=0.01, **settings)
+    train_network(theirs, oracle)
+    ours = copy.deepcopy(theirs)
+    optimizer = optimizer_of(ours, rule)
+    optimizer.load_state_dict(oracle.state_dict())
+    train_network(theirs, oracle)
+    train_network(ours, optimizer)
+    assert_same_weights(ours, theirs)
+
+
+@pytest.mark.parametrize("prefix", ["_orig_mod.", "module.", "module._orig_mod."])
+def test_a_wrapped_models_torch_state_is_continued(prefix):
+    theirs = network()
+    oracle = torch.optim.Adam([(prefix + name, p) for name, p in theirs.named_parameters()], lr=0.1)
+    train_network(theirs, oracle)
+    ours = copy.deepcopy(theirs)
+    optimizer = optimizer_of(ours, pr.Adam())
+    optimizer.load_state_dict(oracle.state_dict())
+    train_network(theirs, oracle)
+    train_network(ours, optimizer)
+    assert_same_weights(ours, theirs)
+
+
+def test_loading_replaces_state_that_has_the_same_name_in_another_rule():
+    model = network()
+    saved = optimizer_of(model, pr.RowWiseAdagrad())
+    train_network(model, saved)
+    twin = copy.deepcopy(model)
+    resumed = optimizer_of(twin, pr.Adagrad())
+    resumed.load_state_dict(saved.state_dict())
+    train_network(model, saved)
+    train_network(twin, resumed)
+    assert_same_weights(twin, model)
+
+
+def test_a_damaged_step_count_is_refused_before_anything_is_loaded():
+    model = network()
+    optimizer = optimizer_of(model, pr.Adam())
+    saved = copy.deepcopy(optimizer.state_dict())
+    saved["state"][3]["step"] = torch.ones(2)
+    train_network(model, optimizer)
+    with pytest.raises(CheckpointError, match=r"'1\.bias' needs a step"):
+        optimizer.load_state_dict(saved)
+    assert [int(state["step"]) for state in optimizer.state.values()] == [2] * 4
