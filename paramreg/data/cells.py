@@ -1,39 +1,20 @@
 """Parse a table's cells as numbers or as categories."""
 
-import re
-import unicodedata
 from collections.abc import Sequence
 from typing import TypeAlias
 
 import attrs
 import numpy as np
 
+from paramreg.data.categories import category
 from paramreg.data.columns import Column, Table
 from paramreg.data.numbers import DECIMAL_CHARACTER, DecimalMark, parse_number
 from paramreg.errors import DataError
 
+__all__ = ["DecimalMarks", "category", "read_numbers"]
+
 # A column's distinct values, parsed once for each decimal mark that is valid for all of them.
 ValuesByMark: TypeAlias = dict[DecimalMark, np.ndarray]
-
-_INTEGER_WITH_ZERO_DECIMALS = re.compile(r"(-?\d+)[.,]00?")
-# Superscripts, subscripts, fractions and circled numbers. NFKC would turn 2² into 22.
-_SPECIAL_DIGITS = "\u00b2\u00b3\u00b9\u00bc-\u00be\u2070-\u208e\u2150-\u215e\u2460-\u2473"
-_NUMBER_AFTER_A_DIGIT = re.compile(rf"(?<=\d)([{_SPECIAL_DIGITS}]+)")
-
-
-def category(cell: str, *, match_case: bool = False) -> str:
-    """Normalize a cell, so that different ways of typing one value compare equal.
-
-    A missing value becomes ``""``.
-    """
-    parts = _NUMBER_AFTER_A_DIGIT.split(cell)
-    parts[::2] = [unicodedata.normalize("NFKC", part) for part in parts[::2]]
-    text = " ".join("".join(parts).split()).removesuffix(".")
-    if text == "?":
-        return ""
-    if integer := _INTEGER_WITH_ZERO_DECIMALS.fullmatch(text):
-        return integer[1]
-    return text if match_case else text.casefold()
 
 
 def read_numbers(

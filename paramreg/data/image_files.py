@@ -18,6 +18,11 @@ _SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|png|p[gp]m|tiff?|webp)", re.IG
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MAX_PIXELS = 100_000_000
+# A 32-bit image does not record which value is white. It is one of these.
+_WHITE_LEVELS = {"F": (1, 255, 65535), "I": (255, 65535, 2**31 - 1, 2**32 - 1)}
+_OVERSHOOT = 0.25  # resampling leaves some values a little outside the range
+_TIFF_BITS, _ORIENTATION, _TIFF_SAMPLE_FORMAT = 258, 274, 339  # tag numbers
 
 
 def is_image_source(path: Path) -> bool:
@@ -43,13 +48,16 @@ class ImageFiles:
         """List the images, and check that each file has a valid image header."""
         root = path if path.is_dir() else path.parent
         names, lengths, classes, others = bytearray(), [0], dict[str, int](), list[str]()
+        first_by_white: dict[int, Path] = {}
         for name in _walk(path) if path.is_dir() else [Path(path.name)]:
             if not _SUFFIX.fullmatch(name.suffix):
                 others += [str(name)][: 4 - len(others)]
                 continue
             if labelled:
                 _count_class(path, name, classes)
-            with _opened(root / name):
+            with _opened(root / name) as image:
+                if _is_32_bit(image):
+                    _check_range(image, root / name, first_by_white)
                 names += (encoded := os.fsencode(name))
                 lengths.append(len(encoded))
         if others and names:
@@ -117,20 +125,71 @@ def _pillow() -> Any:
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     pillow = _pillow()
+    too_large = f"{path} has more than the limit of {_MAX_PIXELS:,} pixels. Scale it down."
     try:
-        with pillow.open(path) as image:
+        with warnings.catch_warnings(action="ignore", category=pillow.DecompressionBombWarning):
+            image = pillow.open(path)
+        with image:
+            if image.width * image.height > _MAX_PIXELS:
+                raise DataError(too_large)
             yield image
-    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+    except DataError:
+        raise
+    except pillow.DecompressionBombError as error:
+        raise DataError(too_large) from error
+    except MemoryError as error:
+        raise DataError(f"There is not enough memory to decode {path}. Scale it down.") from error
+    except (OSError, SyntaxError, ValueError) as error:
         raise DataError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
+
+
+def _is_32_bit(image: Any) -> bool:
+    is_tiff = image.format == "TIFF"
+    return image.mode == "F" or (is_tiff and image.mode == "I" and 32 in image.tag_v2[_TIFF_BITS])
+
+
+def _values_and_white(image: Any) -> tuple[np.ndarray, int]:
+    """Return a 32-bit image's values, and the lowest usual white level that covers them."""
+    values = np.asarray(image)
+    if image.mode == "I" and 2 not in image.tag_v2.get(_TIFF_SAMPLE_FORMAT, ()):
+        values = values.view(np.uint32)  # Pillow reads unsigned values as signed ones
+    low, high = float(values.min()), float(values.max())
+    white = next((w for w in _WHITE_LEVELS[image.mode] if high <= w * (1 + _OVERSHOOT)), None)
+    if white is None or low < -white * _OVERSHOOT:
+        raise DataError(
+            f"{image.filename} has values from {low:g} to {high:g}, so it is unclear which are "
+            "black and white. Scale them to lie between 0 and 1, or save 8 or 16 bits."
+        )
+    return values, white
+
+
+def _check_range(image: Any, path: Path, first_by_white: dict[int, Path]) -> None:
+    """Warn if a 32-bit image is the first with its white level, and that level may be wrong."""
+    values, white = _values_and_white(image)
+    if white in first_by_white or not values.any():
+        return
+    guess = f"{path} has values up to {values.max():g}, and is read with {white} as white"
+    hint = "If that is wrong, save the images with 8 or 16 bits."
+    if first_by_white:
+        other, other_path = next(iter(first_by_white.items()))
+        warnings.warn(f"{guess}, but {other_path} with {other}. {hint}", stacklevel=2)
+    elif values.max() < white / 16:
+        warnings.warn(f"{guess}, so it is almost black. {hint}", stacklevel=2)
+    first_by_white[white] = path
 
 
 def _as_displayed(image: Any, mode: str) -> Any:
     """Return the image as a viewer shows it: rotated by its EXIF tag, in 8 bits and on white."""
     from PIL import Image, ImageOps
 
+    if image.mode.startswith(("I", "F")):  # convert() would clip these, and not scale them
+        values, white = (
+            _values_and_white(image) if _is_32_bit(image) else (np.asarray(image), 65535)
+        )
+        scaled = (values * np.float32(255 / white)).clip(0, 255).round().astype(np.uint8)
+        exif, image = image.getexif(), Image.fromarray(scaled)
+        image.getexif()[_ORIENTATION] = exif.get(_ORIENTATION, 1)
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16 bits, which convert() would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
     if image.has_transparency_data and mode != "RGBA":
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert(mode)

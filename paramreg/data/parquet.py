@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from paramreg.data.categories import standard_notation
 from paramreg.data.columns import ITEM_SEPARATOR, Column, Table, find_columns
 from paramreg.data.decoding import PathLike, open_bytes
 from paramreg.errors import DataError, import_extra
@@ -44,23 +45,21 @@ def read_parquet(path: PathLike, names: Sequence[str], max_rows: int | None) -> 
 
 def _column(path: PathLike, name: str, values: Any) -> Column:
     import pyarrow as arrow
-    from pyarrow import compute, types
+    from pyarrow import types
 
     kind = values.type
-    values = values if hasattr(values, "chunks") else arrow.chunked_array([values])
+    chunks = getattr(values, "chunks", [values])
     try:
         if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-            texts = compute.binary_join(values.cast(arrow.list_(arrow.string())), ITEM_SEPARATOR)
+            texts = arrow.concat_arrays(list(map(_join_items, chunks)))
         else:
-            texts = values.cast(arrow.large_string())
+            texts = arrow.concat_arrays(list(map(_as_text, chunks)))
     except (arrow.ArrowNotImplementedError, arrow.ArrowInvalid) as error:
         raise DataError(
             f"{path}, column {name!r}: expected numbers, text or lists of them, got {kind}. "
             "Give each of its parts a column."
         ) from error
-    if types.is_floating(kind):
-        texts = compute.if_else(compute.equal(texts, "nan"), None, texts)
-    encoded = texts.combine_chunks().dictionary_encode(null_encoding="encode")
+    encoded = texts.dictionary_encode(null_encoding="encode")
     numbers = None
     if types.is_floating(kind) or types.is_integer(kind) or types.is_decimal(kind):
         # Convert through text, so that a float32 0.1 equals the 0.1 of a CSV file.
@@ -70,4 +69,31 @@ def _column(path: PathLike, name: str, values: Any) -> Column:
     if numbers is not None and np.isinf(numbers).any():
         numbers = None  # the text parser then reports the infinite cell
     cells = [(cell or "").strip() for cell in encoded.dictionary.to_pylist()]
+    if types.is_floating(kind):  # pyarrow writes the id 10000000001.0 as 1.0000000001e+10
+        cells = [standard_notation(cell) if "e" in cell else cell for cell in cells]
     return Column(name, cells, encoded.indices.to_numpy(), numbers)
+
+
+def _as_text(values: Any) -> Any:
+    """Convert an array to strings. NaN becomes null, and the unit of a time makes no difference."""
+    import pyarrow as arrow
+    from pyarrow import compute, types
+
+    texts = values.cast(arrow.large_string())
+    if types.is_floating(values.type):
+        return compute.if_else(compute.equal(texts, "nan"), None, texts)
+    if types.is_timestamp(values.type) or types.is_time(values.type):
+        return compute.replace_substring_regex(texts, r"(\.\d*[1-9])0*|\.0+", r"\1")
+    return texts
+
+
+def _join_items(lists: Any) -> Any:
+    """Join the items of each list into one string, leaving out the nulls."""
+    import pyarrow as arrow
+    from pyarrow import compute
+
+    items, lengths = _as_text(lists.flatten()), compute.list_value_length(lists).fill_null(0)
+    is_kept = items.is_valid().to_numpy(zero_copy_only=False)
+    offsets = np.r_[0, is_kept.cumsum()][np.r_[0, lengths.to_numpy().cumsum()]]
+    kept = arrow.LargeListArray.from_arrays(offsets.astype(np.int64), items.drop_null())
+    return compute.binary_join(kept, arrow.scalar(ITEM_SEPARATOR, arrow.large_string()))

@@ -169,6 +169,8 @@ def is_json_lines(path: Path, plain: Path) -> bool:
         return True
     with plain.open("rb") as file:
         starts = [line.lstrip() for line in file.read(2**16).split(b"\n") if line.strip()]
+    if b"".join(starts[:3]).replace(b" ", b"").startswith(b'[{"'):  # an indented array
+        return True
     # Check the second line too, so that a title above the records is an error and not a text.
     return any(line.startswith((b'{"', b'{ "', b'[{"')) for line in starts[:2])
 

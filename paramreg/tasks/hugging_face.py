@@ -1,13 +1,16 @@
 """Load a Hugging Face model's config and tokenizer from the hub, a folder or a run folder."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import copy
+import importlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import attrs
 
-from paramreg.errors import CheckpointError, ConfigError, import_extra
+from paramreg.errors import CheckpointError, ConfigError, DataError, import_extra
 
 
 @attrs.frozen
@@ -33,6 +36,12 @@ class ModelFiles:
     def fetch(cls, source: str | Path) -> Self:
         """Load the config and the tokenizer from a folder or from the hub."""
         config = cls.load(cls.library().AutoConfig.from_pretrained, source)
+        if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
+            raise ConfigError(
+                f"{cls.SETTING}: {source} is quantized, and paramreg cannot save, resume or export "
+                "quantized weights. Name the model that it was made from.",
+                key=cls.SETTING,
+            )
         tokenizer = cls.load(
             cls.library().AutoTokenizer.from_pretrained, source, "the tokenizer of "
         )
@@ -70,6 +79,32 @@ class ModelFiles:
         finally:
             if was_shown:
                 logging.enable_progress_bar()
+
+    def empty_model(self, auto_class: Any, dtype: Any) -> Any:
+        """Build a model whose weights are about to be loaded, skipping the slow random init."""
+        library, config = self.library(), copy.deepcopy(self.config)
+        is_version_4 = library.__version__.startswith("4.")
+        home = "transformers.modeling_utils" if is_version_4 else "transformers.initialization"
+        with importlib.import_module(home).no_init_weights():
+            model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
+        model.tie_weights()  # this was skipped along with the initialization
+        return model
+
+    @property
+    def vocab_size(self) -> int:
+        """The model's number of embeddings. Its tokenizer may have more tokens."""
+        return getattr(self.config.get_text_config(), "vocab_size", None) or len(self.tokenizer)
+
+    def require_embeddings(self, rows: Iterable[Sequence[int]]) -> None:
+        """Raise if the rows have a token that was added to the tokenizer but not to the model."""
+        largest = max(itertools.chain.from_iterable(rows), default=0)
+        if largest >= self.vocab_size:
+            raise DataError(
+                f"The token {self.tokenizer.convert_ids_to_tokens(largest)!r} has the id "
+                f"{largest}, but the model has only {self.vocab_size} embeddings. Call "
+                "model.resize_token_embeddings(len(tokenizer)), and save the model again.",
+                key=self.SETTING,
+            )
 
     def save(self, folder: Path) -> None:
         self.config.save_pretrained(folder)

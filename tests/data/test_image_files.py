@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -8,10 +11,17 @@ from paramreg.errors import DataError
 GREY = np.kron(np.uint8([[0, 90], [180, 255], [40, 255]]), np.ones((8, 8), np.uint8))
 
 
-def turned(path):
-    exif = Image.Exif()
+def unsigned(path):
+    Image.fromarray((np.uint32(GREY) * 0x01010101).view(np.int32)).save(path)
+    signed_tag = struct.pack("<HHIH", 339, 3, 1, 2)
+    assert signed_tag in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(signed_tag, struct.pack("<HHIH", 339, 3, 1, 1)))
+
+
+def turned(path, pixels=GREY):
+    exif, quality = Image.Exif(), {"quality": 100} if path.suffix == ".jpeg" else {}
     exif[0x0112] = 6  # to be turned clockwise
-    Image.fromarray(np.rot90(GREY)).save(path, exif=exif, quality=100)
+    Image.fromarray(np.rot90(pixels)).save(path, exif=exif, **quality)
 
 
 def transparent(path):
@@ -25,6 +35,16 @@ SAVED_AS = {
     "palette.gif": lambda path: Image.fromarray(GREY).convert("P").save(path),
     "deep.png": lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path),
     "deep.tiff": lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path),
+    "float.tiff": lambda path: Image.fromarray(GREY / np.float32(255)).save(path),
+    "float255.tiff": lambda path: Image.fromarray(np.float32(GREY)).save(path),
+    "float65535.tiff": lambda path: Image.fromarray(np.float32(GREY) * 257).save(path),
+    "int255.tiff": lambda path: Image.fromarray(np.int32(GREY)).save(path),
+    "int65535.tiff": lambda path: Image.fromarray(np.int32(GREY) * 257).save(path),
+    "int32.tiff": lambda path: Image.fromarray(np.int32(GREY) * (2**31 // 255)).save(path),
+    "uint32.tiff": unsigned,
+    "deep.pgm": lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path),
+    "turned_deep.png": lambda path: turned(path, GREY.astype(np.uint16) * 257),
+    "turned_float.tiff": lambda path: turned(path, GREY / np.float32(255)),
     "print.jpg": lambda path: Image.fromarray(GREY).convert("CMYK").save(path, quality=100),
     "misnamed.jpg": lambda path: Image.fromarray(GREY).save(path, format="PNG"),
     "turned.jpeg": turned,
@@ -40,6 +60,32 @@ def test_every_saved_form_gives_the_clean_pixels(tmp_path, name):
     for channels in (1, 3):
         found = files.read(0, [channels, 24, 16]).astype(int)
         np.testing.assert_allclose(found, np.tile(GREY, (channels, 1, 1)), atol=1)
+
+
+def test_an_unclear_range_of_32_bit_values_is_reported(tmp_path):
+    def save(name, low, high):
+        Image.fromarray(np.float32([[low, high]])).save(tmp_path / name)
+        return tmp_path / name
+
+    with pytest.warns(UserWarning, match="up to 3, .* almost black"):
+        ImageFiles.find(save("a.tif", 0, 3), labelled=False)
+    save("a.tif", 0, 200), save("b.tif", 0, 0.9)
+    with pytest.warns(UserWarning, match=r"b\.tif .* 1 as white, but .*a\.tif with 255"):
+        ImageFiles.find(tmp_path, labelled=False)
+    for low, high in [(-1, 1), (0, np.nan), (0, 1e9)]:
+        with pytest.raises(DataError, match="unclear which are black and white"):
+            ImageFiles.find(save("c.tif", low, high), labelled=False)
+
+
+@pytest.mark.parametrize("side", [13_000, 50_000])
+@pytest.mark.filterwarnings("error")
+def test_a_huge_image_is_refused_from_its_header(tmp_path, side):
+    Image.fromarray(GREY).save(path := tmp_path / "huge.png")
+    png = path.read_bytes()
+    header = b"IHDR" + struct.pack(">II", side, side) + png[24:29]
+    path.write_bytes(png[:12] + header + struct.pack(">I", zlib.crc32(header)) + png[33:])
+    with pytest.raises(DataError, match=r"huge\.png has more than the limit of 100,000,000 pixels"):
+        ImageFiles.find(path, labelled=False)
 
 
 def make(folder, *names):

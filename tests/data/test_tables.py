@@ -197,6 +197,37 @@ def test_parquet_gives_the_clean_values(parquet, hours):
     np.testing.assert_array_equal(found, HOURS)
 
 
+MOMENTS = ["2024-03-01 10:20:30", "2024-03-01 10:20:30.250", "2024-03-02"]
+
+
+@pytest.mark.parametrize(
+    ("values", "kind", "texts"),
+    [
+        ([10000000001.0, 1e-7, 1e22], pyarrow.float64(), ["10000000001.0", "1e-07", "1e+22"]),
+        *((MOMENTS, pyarrow.timestamp(unit), MOMENTS) for unit in ("ms", "us", "ns")),
+        (["2024-03-01T10:20:30Z"], pyarrow.timestamp("ns", "UTC"), ["2024-03-01 10:20:30+00:00"]),
+        (["2024-03-01T10:20:30"], pyarrow.timestamp("ms"), ["2024-03-01T10:20:30.000"]),
+    ],
+)
+def test_parquet_gives_the_categories_of_the_same_table_as_text(parquet, values, kind, texts):
+    column = read_table(parquet(a=pyarrow.array(values).cast(kind)), ["a"]).columns["a"]
+    found = [category(column.cells[code]) for code in column.codes]
+    assert found == list(map(category, texts))
+    assert len(set(found)) == len(texts)
+
+
+def test_a_null_in_a_parquet_list_leaves_the_other_items(parquet):
+    words = [["good", None, "x"], None, [None], ["y"], []]
+    ids = [[10000000001.0, np.nan], [], [2.5], None, [None, 3.0]]
+    path = parquet(words=words, ids=ids)
+    for table in (read_table(path, ["words", "ids"]), *read_pieces(path, ["words", "ids"])):
+        words, ids = (
+            [c.cells[code].split("\x1f") for code in c.codes] for c in table.columns.values()
+        )
+        assert words == [["good", "x"], [""], [""], ["y"], [""]]
+        assert [category(items[0]) for items in ids] == ["10000000001", "", "2.5", "", "3"]
+
+
 def test_parquet_cells_are_spelt_as_in_text(parquet):
     columns = {"a": [3.0, np.nan], "b": [True, None], "c": [[1, 2], []], "d": [None, None]}
     table = read_table(parquet(**columns), list(columns))

@@ -12,7 +12,7 @@ from paramreg.data import decoding
 from paramreg.data.prompts import Conversation, Exchange, Passage, Prompts
 from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.experiment import load_experiment
-from paramreg.tasks.causal_lm import CausalLM, Lora
+from paramreg.tasks.causal_lm import CausalLM, Lora, exporting
 from paramreg.training import launch
 from tests.cli.commands import paramreg, refusal
 from tests.tasks.multilabel.topics import Cut, cut_after
@@ -34,7 +34,7 @@ PAIRS = [("a b", " c"), ("b", " d e"), ("c a h", " f"), ("d d", " g h a")]
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    """A float32 GPT-2 with no chat template, and a bfloat16 Llama with one."""
+    """A bfloat16 Llama with a chat template; without one, a GPT-2 and a Llama with a tied head."""
     folder = tmp_path_factory.mktemp("models")
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unknown>")
@@ -50,6 +50,10 @@ def models(tmp_path_factory):
     llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=16, **sizes))
     llama.generation_config.eos_token_id = [0, 1]
     llama.bfloat16().save_pretrained(folder / "llama")
+    sizes |= {"intermediate_size": 16, "tie_word_embeddings": True}
+    tied = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    tied.save_pretrained(folder / "tied")
+    tokenizer.save_pretrained(folder / "tied")
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder / "llama")
     return folder
@@ -98,6 +102,9 @@ def loss_by_transformers(model, tokenizer):
         ("llama", ["task.lora=null", "precision.params=float32"], []),
         ("llama", ["task.lora.targets=all-linear"], ["--merge"]),
         ("llama", ["task.lora.targets=[v_proj, up_proj]", "task.lora.alpha=3"], []),
+        ("tied", ["task.lora.targets=[lm_head]"], ["--merge"]),
+        ("tied", ["task.lora.targets=[embed_tokens, v_proj]"], ["--merge"]),
+        ("tied", ["task.lora.targets=[lm_head]"], []),
     ],
 )
 def test_transformers_and_peft_load_the_export_and_get_the_runs_loss(
@@ -163,6 +170,62 @@ def test_an_adapter_is_not_exported_without_the_base_values_that_were_trained(se
     paramreg("train", CONFIG, *settings("gpt2", released), "--out", tmp_path / "run")
     assert "Add --merge" in refusal("export", tmp_path / "run", "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [["--merge"], []])
+def test_an_export_that_computes_something_else_is_not_kept(settings, tmp_path, monkeypatch, flags):
+    run = tmp_path / "run"
+    paramreg("train", CONFIG, *settings("tied", "task.lora.targets=[lm_head]"), "--out", run)
+    save = peft.PeftModel.save_pretrained
+
+    def save_with_another_scale(model, folder, **options):
+        model.peft_config["default"].lora_alpha *= 2
+        save(model, folder, **options)
+
+    monkeypatch.setattr(exporting, "_untie_adapted_embeddings", lambda model: None)
+    monkeypatch.setattr(peft.PeftModel, "save_pretrained", save_with_another_scale)
+    status, _, message = paramreg("export", run, "--out", tmp_path / "out", *flags)
+    assert status != 0
+    assert "logits differ from the run's" in message
+    assert not (tmp_path / "out").exists()
+
+
+def test_predict_is_greedy_whatever_the_model_was_published_with(models, tmp_path):
+    (tmp_path / "prompts.txt").write_text("a b a\nc c\n")
+    task = CausalLM(model=models / "gpt2", max_new_tokens=6, lora=Lora())
+    data, model = task.dataset(tmp_path / "prompts.txt", "predict"), task.build_model(None).eval()
+    expected = []
+    for ids in ([5, 6, 5], [7, 7]):
+        new = []
+        while len(new) < 6 and new[-1:] != [0]:
+            new.append(int(model(torch.tensor([ids + new])).logits[0, -1].argmax()))
+        expected.append({"completion": " ".join(WORDS[i] for i in new if i)})
+    model.generation_config.update(repetition_penalty=50.0, no_repeat_ngram_size=1, num_beams=2)
+    assert task.predict(model, task.collate([data[0], data[1]])) == expected
+    assert model.generation_config.repetition_penalty == 50.0
+
+
+def test_a_restored_model_is_tied_and_draws_no_random_weights(models, tmp_path):
+    task = CausalLM(model=models / "tied")
+    original = task.build_model(None)
+    task.save(tmp_path)
+    task.restore(tmp_path)
+    before = torch.get_rng_state()
+    model = task.build_model(None)
+    assert torch.equal(torch.get_rng_state(), before)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    model.load_state_dict(original.state_dict())
+    ids = torch.arange(8)[None]
+    assert torch.equal(model(ids).logits, original(ids).logits)
+
+
+def test_a_quantized_model_is_refused(models, tmp_path):
+    folder = shutil.copytree(models / "llama", tmp_path / "gptq")
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "gptq", "bits": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ConfigError, match="is quantized"):
+        CausalLM(model=folder).build_model(None)
 
 
 def test_resume_is_exact_and_predict_continues_prompts_without_the_source(

@@ -1,12 +1,9 @@
 """Low-rank adapters (Hu et al., 2021), which peft adds to a model."""
 
 import warnings
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import attrs
-import torch
 
 from paramreg.errors import ConfigError, import_extra, list_names
 from paramreg.tasks.fields import fraction, integer, names
@@ -14,13 +11,13 @@ from paramreg.tasks.fields import fraction, integer, names
 
 @attrs.frozen(kw_only=True)
 class Lora:
-    """Freeze the model, and train ``alpha / rank * B @ A`` beside some of its matrices.
+    """Freeze the model, and train an update ``alpha / rank * B @ A`` to some of its matrices.
 
     Attributes:
-        rank: The inner size of ``B @ A``.
-        alpha: The default is twice the rank.
+        rank: The inner dimension of ``B @ A``.
+        alpha: Scales the update. The default is twice the rank.
         dropout: Applied to an adapter's input.
-        targets: The ends of the names of the layers to adapt, or "all-linear". The default is
+        targets: Suffixes of the names of the layers to adapt, or "all-linear". The default is
             peft's choice for the architecture.
     """
 
@@ -43,6 +40,7 @@ class Lora:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself
+                warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # export unties them
                 return peft.get_peft_model(model, config)
         except ValueError as error:
             raise _wrong_targets(str(error).strip().partition("\n")[0], model) from error
@@ -51,7 +49,7 @@ class Lora:
         if self.targets == ("all-linear",):
             return "all-linear"
         layers = [f".{name}" for name, _ in model.named_modules()]
-        for target in self.targets:  # peft is content if any one of them matches
+        for target in self.targets:  # peft complains only if none of them matches
             if not any(layer.endswith(f".{target}") for layer in layers):
                 raise _wrong_targets(f"There is no layer {target!r}.", model)
         return list(self.targets) or None
@@ -63,31 +61,4 @@ def _wrong_targets(problem: str, model: Any) -> ConfigError:
         f"task.lora.targets: {problem} Give all-linear, or some of "
         f"{list_names(sorted(layers), most=20)}.",
         key="task.lora.targets",
-    )
-
-
-def save_adapter(model: Any, folder: Path, load_base: Callable[[], Any]) -> None:
-    """Write the adapter alone, unless the base model differs from the pretrained one."""
-    try:
-        pretrained = load_base().state_dict()
-    except ConfigError as error:
-        warnings.warn(
-            f"The run's base model cannot be compared with its source. {error}", stacklevel=2
-        )
-        pretrained = {}
-    ours = model.get_base_model().state_dict()
-    ours = {name.replace(".base_layer.", "."): value for name, value in ours.items()}
-    if changed := [name for name in pretrained if not _is_same(ours.get(name), pretrained[name])]:
-        raise ConfigError(
-            f"The adapter alone is not this run's model: {list_names(changed, most=3)} differ from "
-            "the pretrained ones, as after unfreezing or a warm start. Add --merge."
-        )
-    model.save_pretrained(folder, save_embedding_layers=False)
-
-
-def _is_same(ours: torch.Tensor | None, pretrained: torch.Tensor) -> bool:
-    """Whether they are equal, or were before ``precision.params`` rounded ours."""
-    dtypes = (pretrained.dtype, torch.bfloat16, torch.float16)
-    return ours is not None and any(
-        torch.equal(ours.cpu(), pretrained.to(dtype).to(ours.dtype)) for dtype in dtypes
     )

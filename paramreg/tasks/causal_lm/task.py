@@ -1,6 +1,5 @@
-"""The task's settings and hooks."""
+"""The ``causal_lm`` task."""
 
-import copy
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,34 +14,35 @@ from paramreg.data.joined import Joined
 from paramreg.data.prompts import Prompts, Sample, first_text
 from paramreg.data.tokens import pad_rows
 from paramreg.errors import CheckpointError, ConfigError, DataError
-from paramreg.tasks.causal_lm.lora import Lora, save_adapter
-from paramreg.tasks.causal_lm.tokenizing import UNSCORED, Row, Tokenizing
+from paramreg.tasks.causal_lm.exporting import export_adapter, export_model
+from paramreg.tasks.causal_lm.lora import Lora
+from paramreg.tasks.causal_lm.tokenizing import IGNORE_INDEX, SampleTokenizer, TokenRow
 from paramreg.tasks.fields import fitted, fraction, integer
 from paramreg.tasks.files import FileTask
 from paramreg.tasks.hugging_face import ModelFiles
 
 _SAVED = "model"
 _CHARACTERS_MEASURED = 20_000
-_FILL = 0.85  # of the context, for a passage of average text, so that few need a second row
+_FILL = 0.85  # an average passage fills this much of the context, so that few need a second row
 
 
 class _Files(ModelFiles):
     SETTING, EXTRA = "task.model", "finetune"
 
 
-def _sees_ahead(config: Any) -> bool:
+def _is_bidirectional(config: Any) -> bool:
     has_masked_form = type(config) in _Files.library().MODEL_FOR_MASKED_LM_MAPPING
     return has_masked_form and not getattr(config, "is_decoder", False)
 
 
 class Batch(NamedTuple):
-    ids: Tensor  # padded on the right, where a causal model does not look
+    ids: Tensor  # right-padded, which a causal model needs no mask for
     labels: Tensor
     prompts: list[list[int]]
 
 
 class _Prompt(NamedTuple):
-    """A sample that is to be continued, not scored."""
+    """Marks a sample for ``predict`` to continue."""
 
     sample: Sample
 
@@ -64,10 +64,10 @@ class CausalLM(FileTask):
 
     Attributes:
         model: The model's name on the hub, or its folder.
-        context: The most tokens in a row of a batch.
+        context: The maximum sequence length, in tokens.
         lora: Train low-rank adapters, and nothing else.
-        max_new_tokens: The most tokens that ``predict`` adds to a prompt.
-        validation: The share of the samples that is held out if there is no other test data.
+        max_new_tokens: The maximum number of tokens that ``predict`` generates.
+        validation: The fraction of the samples that is held out if there is no other test data.
     """
 
     model: str | Path
@@ -82,10 +82,10 @@ class CausalLM(FileTask):
     _built_with: tuple[object, ...] = fitted()
     _restored: bool = fitted(False)
 
-    def _fetched(self) -> _Files:
+    def _fetch_files(self) -> _Files:
         self._files = self._files or _Files.fetch(self.model)
-        # The library would load an encoder too, which sees the token that it is to predict.
-        if self._files.config.is_encoder_decoder or _sees_ahead(self._files.config):
+        # transformers would also load an encoder, which can see the token that it should predict.
+        if self._files.config.is_encoder_decoder or _is_bidirectional(self._files.config):
             raise ConfigError(
                 f"task.model: {self.model} is not a causal language model.",
                 key="task.model",
@@ -93,12 +93,11 @@ class CausalLM(FileTask):
         return self._files
 
     @property
-    def _positions(self) -> int | None:
+    def _max_positions(self) -> int | None:
         return getattr(self._files.config.get_text_config(), "max_position_embeddings", None)
 
-    @property
-    def _tokenizing(self) -> Tokenizing:
-        return Tokenizing(self._files.tokenizer, self.context)
+    def _sample_tokenizer(self) -> SampleTokenizer:
+        return SampleTokenizer(self._files, self.context)
 
     def _without_file(self) -> None:
         raise DataError(
@@ -108,59 +107,62 @@ class CausalLM(FileTask):
         )
 
     def combined_dataset(self, paths: Sequence[Path], split: str) -> Joined | _AsPrompts:
-        self._fetched()
+        self._fetch_files()
         if split == "predict":
             return _AsPrompts(Joined([Prompts.from_file(path, None) for path in paths]))
-        if self.context > (self._positions or self.context):
+        if self.context > (self._max_positions or self.context):
             raise ConfigError(
                 f"task.context is {self.context}, but {self.model} takes at most "
-                f"{self._positions} tokens.",
+                f"{self._max_positions} tokens.",
                 key="task.context",
             )
-        data = Joined([Prompts.from_file(path, self._passage_length(path)) for path in paths])
-        self._tokenizing.rows(data[0])  # a missing chat template shows before the model is loaded
-        return data
+        check = self._sample_tokenizer().check
+        return Joined(
+            [Prompts.from_file(path, self._passage_length(path), check) for path in paths]
+        )
 
     def _passage_length(self, path: Path) -> int:
         text = first_text(path, _CHARACTERS_MEASURED)
-        per_token = len(text) / max(1, len(self._tokenizing.ids(text, special=False))) or 4
+        per_token = len(text) / max(1, len(self._sample_tokenizer().ids(text))) or 4
         return max(2, int(_FILL * self.context * per_token))
 
     def hold_out(self, data: Any) -> tuple[Joined, Joined | None]:
         return data.split(self.validation)
 
     def collate(self, samples: list[Any]) -> Batch:
-        rows, prompts = [], []
+        rows, prompts, tokenizer = [], [], self._sample_tokenizer()
         for sample in samples:
             if isinstance(sample, _Prompt):
-                prompts.append(self._tokenizing.prompt(sample.sample))
+                prompts.append(tokenizer.prompt(sample.sample))
             else:
-                rows += self._tokenizing.rows(sample)
-        ids, labels = zip(*(rows or [Row([], [])]), strict=True)
-        return Batch(pad_rows(ids, self._padding), pad_rows(labels, UNSCORED), prompts)
+                rows += tokenizer.rows(sample)
+        ids, labels = zip(*(rows or [TokenRow([], [])]), strict=True)
+        self._files.require_embeddings([*ids, *prompts])
+        return Batch(pad_rows(ids, self._padding), pad_rows(labels, IGNORE_INDEX), prompts)
 
     @property
     def _padding(self) -> int:
-        # A padding token that was added to the tokenizer may have no row in the model.
-        return self._files.tokenizer.eos_token_id or 0
+        # Not the tokenizer's padding token, which may have been added without an embedding.
+        eos = self._files.tokenizer.eos_token_id or 0
+        return eos if eos < self._files.vocab_size else 0
 
     def build_model(self, train_data: object) -> Any:
-        files = self._fetched()
+        files = self._fetch_files()
         if self._restored or torch.get_default_device().type == "meta":
-            auto, config = files.library().AutoModelForCausalLM, copy.deepcopy(files.config)
-            model = auto.from_config(config, dtype=config.dtype, trust_remote_code=False)
-            model.name_or_path = model.config.name_or_path = str(self.model)  # an adapter's base
+            model = files.empty_model(files.library().AutoModelForCausalLM, files.config.dtype)
+            # peft records this name as the base model of an exported adapter.
+            model.name_or_path = model.config.name_or_path = str(self.model)
             model.generation_config = self._generation or model.generation_config
         else:
-            model = self._pretrained()
+            model = self._load_pretrained()
             files.config.dtype, self._generation = model.dtype, model.generation_config
         self._built_with = (self.model, self.lora)
         return self.lora.add_to(model) if self.lora else model
 
-    def _pretrained(self) -> Any:
+    def _load_pretrained(self, source: str | Path | None = None) -> Any:
         auto = self._files.library().AutoModelForCausalLM
         with _Files.quiet():
-            return _Files.load(auto.from_pretrained, self.model, dtype="auto")
+            return _Files.load(auto.from_pretrained, source or self.model, dtype="auto")
 
     def grow(self, model: Any, train_data: object, batches: object) -> Any:
         if self._built_with != (self.model, self.lora):
@@ -174,48 +176,57 @@ class CausalLM(FileTask):
         mask = torch.ones_like(batch.ids)
         logits = model(input_ids=batch.ids, attention_mask=mask, use_cache=False).logits[:, :-1]
         targets = batch.labels[:, 1:]
-        scored = targets != UNSCORED
-        total = F.cross_entropy(logits[scored].float(), targets[scored], reduction="sum")
-        return total, int(scored.sum())
+        is_target = targets != IGNORE_INDEX
+        total = F.cross_entropy(logits[is_target].float(), targets[is_target], reduction="sum")
+        return total, int(is_target.sum())
 
     def predict(self, model: Any, batch: Batch) -> list[dict[str, Any]]:
-        prompts, tokenizer = self._fitted(batch.prompts), self._files.tokenizer
+        prompts, tokenizer = self._truncate_prompts(batch.prompts), self._files.tokenizer
         # Padded on the left, so that every continuation starts in the same column.
         ids = pad_rows([prompt[::-1] for prompt in prompts], self._padding).flip(1)
         mask = pad_rows([[1] * len(prompt) for prompt in prompts], 0).flip(1)
-        stops = model.generation_config.eos_token_id
-        stops = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id} - {None}
-        output = model.generate(
-            input_ids=ids.to(batch.ids.device),
-            attention_mask=mask.to(batch.ids.device),
+        stop_ids = model.generation_config.eos_token_id
+        stop_ids = {
+            *(stop_ids if isinstance(stop_ids, list) else [stop_ids]),
+            tokenizer.eos_token_id,
+        } - {None}
+        greedy = self._files.library().GenerationConfig(
             max_new_tokens=self.max_new_tokens,
-            do_sample=False,
-            eos_token_id=sorted(stops) or None,
+            eos_token_id=sorted(stop_ids) or None,
             pad_token_id=self._padding,
         )
+        # Swap the config, since `generate` fills in an argument's unset fields from the model's.
+        base = model.get_base_model() if self.lora else model
+        published, base.generation_config = base.generation_config, greedy
+        try:
+            device = batch.ids.device
+            output = model.generate(input_ids=ids.to(device), attention_mask=mask.to(device))
+        finally:
+            base.generation_config = published
         texts = tokenizer.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
         return [{"completion": text} for text in texts]
 
-    def _fitted(self, prompts: list[list[int]]) -> list[list[int]]:
-        if self._positions is None:
+    def _truncate_prompts(self, prompts: list[list[int]]) -> list[list[int]]:
+        if self._max_positions is None:
             return prompts
-        room = self._positions - self.max_new_tokens
+        room = self._max_positions - self.max_new_tokens
         if room < 1:
             raise ConfigError(
-                f"task.max_new_tokens must be below the model's {self._positions} positions, got "
-                f"{self.max_new_tokens}.",
+                f"task.max_new_tokens must be below the model's {self._max_positions} positions, "
+                f"got {self.max_new_tokens}.",
                 key="task.max_new_tokens",
             )
         if max(map(len, prompts)) > room:
             warnings.warn(f"Some prompts are cut to their last {room} tokens.", stacklevel=1)
-        return [prompt[-room:] for prompt in prompts]
+        tokenizer = self._sample_tokenizer()
+        return [tokenizer.last_tokens(prompt, room) for prompt in prompts]
 
     def export(self, model: Any, folder: Path, merge: bool) -> None:
         with _Files.quiet():
             if self.lora and not merge:
-                save_adapter(model, folder, self._pretrained)
+                export_adapter(model, folder, self._load_pretrained)
             else:
-                (model.merge_and_unload() if self.lora else model).save_pretrained(folder)
+                export_model(model, folder, self._load_pretrained, merge=self.lora is not None)
         self._files.tokenizer.save_pretrained(folder)
 
     def save(self, folder: Path) -> None:

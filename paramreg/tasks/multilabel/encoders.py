@@ -59,15 +59,17 @@ class Pretrained(ModelFiles):
         positions = getattr(self.config, "max_position_embeddings", None) or max_length
         limit = min(max_length, positions, self.tokenizer.model_max_length)
         rows = self.tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
+        self.require_embeddings(rows)
+        padding = self.tokenizer.pad_token_id or 0  # one that was added may have no embedding
         mask = pad_rows([[1] * len(row) for row in rows], 0)
-        return pad_rows(rows, self.tokenizer.pad_token_id or 0), mask
+        return pad_rows(rows, padding if padding < self.vocab_size else 0), mask
 
     def build(self, source: str | Path | None) -> ModelHelper:
         """Build the encoder with the weights of ``source``, or from its config if that is None."""
         auto = self.library().AutoModel
         config = copy.deepcopy(self.config)
         if source is None:
-            module = auto.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            module = self.empty_model(auto, torch.float32)
         else:
             module = self.load(auto.from_pretrained, source, config=config, dtype=torch.float32)
         model = ModelHelper(_mean_of_tokens)
