@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 
 import attrs
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError
 
 __all__ = ["Cosine", "Exponential", "Inverse", "Linear", "Piecewise", "Polynomial", "Step"]
@@ -36,11 +37,10 @@ def is_whole(value: object, low: int) -> bool:
 def constant_under_compile(cls: type) -> None:
     """Allow instances to be created in a compiled ``forward``.
 
-    Dynamo cannot trace the ``__init__`` of a frozen attrs class. This sets the same attribute as
-    ``torch.compiler.assume_constant_result``, which is slow to import.
+    Dynamo cannot trace the ``__init__`` of a frozen attrs class.
     """
     if "__init__" in vars(cls):
-        vars(cls)["__init__"]._dynamo_marked_constant = True
+        torch_private.assume_constant_result(vars(cls)["__init__"])
 
 
 def _number(low: float = -math.inf, **field: Any) -> Any:

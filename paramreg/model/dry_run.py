@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
+from paramreg import torch_private
 from paramreg.model.values import ExternalReader
 
 _RUNNING: contextvars.ContextVar[tuple["DryRun", ...]] = contextvars.ContextVar(
@@ -37,10 +37,12 @@ class DryRun:
     def remember(self, module: nn.Module, *leaves: str) -> None:
         """Save the named buffers of a module, or with no names all buffers of its tree."""
         for owner in [module] if leaves else module.modules():
-            if isinstance(owner, _NormBase) and any(map(nn.parameter.is_lazy, owner.buffers())):
+            if torch_private.is_batch_or_instance_norm(owner) and any(
+                map(nn.parameter.is_lazy, owner.buffers())
+            ):
                 self._lazy_norms.append(owner)
-            for leaf in leaves or owner._buffers:
-                buffer = owner._buffers[leaf]
+            for leaf in leaves or torch_private.buffer_dict(owner):
+                buffer = torch_private.buffer_dict(owner)[leaf]
                 if buffer is not None and not nn.parameter.is_lazy(buffer):
                     saved = owner, buffer, buffer.detach().clone()
                     self._buffers.setdefault((id(owner), leaf), saved)
@@ -64,9 +66,14 @@ class DryRun:
                         norm.reset_running_stats()
                 for (_, leaf), (owner, buffer, value) in self._buffers.items():
                     # If the run rebuilt a cache at another size, keep the new one.
-                    if getattr(owner._buffers.get(leaf), "shape", None) == value.shape:
+                    if (
+                        getattr(torch_private.buffer_dict(owner).get(leaf), "shape", None)
+                        == value.shape
+                    ):
                         # An expanded tensor cannot be written to, so it has not changed.
-                        owner._buffers[leaf] = buffer if _expanded(buffer) else buffer.copy_(value)
+                        torch_private.buffer_dict(owner)[leaf] = (
+                            buffer if _expanded(buffer) else buffer.copy_(value)
+                        )
 
 
 def _expanded(tensor: Tensor) -> bool:

@@ -8,8 +8,8 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError, RegistryError
 from paramreg.model.dry_run import DryRun
 from paramreg.model.scopes import Entered, PerThread
@@ -25,8 +25,6 @@ from paramreg.registry.tensors import HALF_DTYPES, set_grad_dtype
 from paramreg.rules import Rule
 
 M = TypeVar("M", bound=nn.Module)
-
-_backward_pass = torch._C._current_graph_task_id
 
 
 class ModelHelper(Scope):
@@ -76,11 +74,11 @@ class ModelHelper(Scope):
         return self._function(self, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or _backward_pass() == -1:
+        if torch.compiler.is_compiling() or torch_private.backward_pass_id() == -1:
             return super().__call__(*args, **kwargs)
         # Checkpointing the whole model is safe, because the call enters its scopes again.
         cursor = self._threads.cursor
-        with Entered(cursor, cursor.frame._replace(backward_pass=_backward_pass())):
+        with Entered(cursor, cursor.frame._replace(backward_pass=torch_private.backward_pass_id())):
             return super().__call__(*args, **kwargs)
 
     def build(self, *example_inputs: Any, **keyword_inputs: Any) -> Self:
@@ -89,7 +87,9 @@ class ModelHelper(Scope):
         The dry run leaves computed values and the random state unchanged.
         """
         tensors = [
-            x for x in tree_leaves((example_inputs, keyword_inputs)) if isinstance(x, Tensor)
+            x
+            for x in torch_private.pytree().tree_leaves((example_inputs, keyword_inputs))
+            if isinstance(x, Tensor)
         ]
         dry_run = DryRun(next((x.device for x in tensors if x.device.type != "cpu"), None))
         dry_run.remember(self)
@@ -225,7 +225,7 @@ class ModelHelper(Scope):
         return find(self, name)  # type: ignore[return-value]
 
     def _check_not_recomputing(self) -> None:
-        if _backward_pass() not in (-1, self._threads.cursor.frame.backward_pass):
+        if torch_private.backward_pass_id() not in (-1, self._threads.cursor.frame.backward_pass):
             raise RegistryError(
                 "A parameter was asked for during backward, outside the scopes of the forward "
                 "pass, which would give wrong gradients. Use model.checkpoint(function, *args) "
@@ -260,7 +260,9 @@ class ModelHelper(Scope):
         frame = self._threads.cursor.frame
 
         def in_scope(_: Any, *args: Any) -> Any:
-            backward_pass = -1 if torch.compiler.is_compiling() else _backward_pass()
+            backward_pass = (
+                -1 if torch.compiler.is_compiling() else torch_private.backward_pass_id()
+            )
             with Entered(self._threads.cursor, frame._replace(backward_pass=backward_pass)):
                 return function(*args, **kwargs)
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.parallel import DistributedDataParallel
 
+from paramreg import torch_private
 from paramreg.errors import RegistryError
 from paramreg.registry import ParamInfo
 from paramreg.registry.row_gradients import RowGradient
@@ -80,8 +80,8 @@ def bag_sizes(info: ParamInfo, indices: Tensor, offsets: Tensor | None) -> Tenso
 
 def _refuse_ddp(info: ParamInfo) -> None:
     """Raise under DDP, which would wait for a gradient that never reaches ``param.grad``."""
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    if ddp is not None and any(param is info.param for param in ddp._module_parameters):
+    ddp = torch_private.running_ddp()
+    if ddp is not None and any(param is info.param for param in torch_private.ddp_parameters(ddp)):
         raise RegistryError(
             f"DistributedDataParallel cannot reduce the sparse gradient of {info.name!r}. Train "
             "with paramreg's Trainer, which exchanges the touched rows, or pass sparse=False."
@@ -91,7 +91,7 @@ def _refuse_ddp(info: ParamInfo) -> None:
 def _accumulates(node: Any) -> bool:
     """Whether this backward pass accumulates the table's gradient. ``autograd.grad`` does not."""
     try:
-        return torch._C._will_engine_execute_node(node)
+        return torch_private.will_backward_run(node)
     except RuntimeError:  # autograd.grad was asked for this very table
         return False
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from paramreg import torch_private
 from paramreg.errors import RegistryError, suggest
 from paramreg.kernels.layout import master_format
 from paramreg.model.dry_run import DryRun, protect
@@ -233,11 +234,13 @@ class Store:
             raise RegistryError(f"The name {name!r} is empty, or has an empty component.")
         owner = self.records.module
         for depth, part in enumerate(parts):
-            if part in owner._modules and depth < len(parts) - 1:
+            if part in torch_private.child_dict(owner) and depth < len(parts) - 1:
                 owner = owner.get_submodule(part)
-            elif part in owner._modules:
+            elif part in torch_private.child_dict(owner):
                 raise RegistryError(f"{name!r} is already a scope. Try {name + '.weight'!r}.")
-            elif part in owner._parameters or part in owner._buffers:
+            elif part in torch_private.parameter_dict(owner) or part in torch_private.buffer_dict(
+                owner
+            ):
                 taken = ".".join(parts[: depth + 1])
                 raise RegistryError(f"Cannot create {name!r}: {taken!r} is already a parameter.")
             elif hasattr(owner, part):
@@ -253,7 +256,7 @@ class Store:
         *path, leaf = name.split(".")
         owner = self.records.module
         for part in path:
-            if part not in owner._modules:
+            if part not in torch_private.child_dict(owner):
                 owner.add_module(part, Scope())
             owner = owner.get_submodule(part)
         return owner, leaf
@@ -282,10 +285,10 @@ def find(root: nn.Module, name: str) -> Tensor | nn.Module | None:
     for part in name.split("."):
         if not isinstance(found, nn.Module):
             return None
-        if part in found._modules:
-            found = found._modules[part]
-        elif part in found._parameters:
-            found = found._parameters[part]
+        if part in torch_private.child_dict(found):
+            found = torch_private.child_dict(found)[part]
+        elif part in torch_private.parameter_dict(found):
+            found = torch_private.parameter_dict(found)[part]
         else:  # a buffer, a parametrized tensor, or something behind a wrapper
             found = getattr(found, part, None)
     return found if isinstance(found, (Tensor, nn.Module)) else None

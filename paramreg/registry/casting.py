@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import torch
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError, RegistryError, list_names
 from paramreg.kernels.layout import master_format
 from paramreg.registry.info import ParamInfo
@@ -48,7 +49,7 @@ def _keep_float32_gradients(param: torch.Tensor, wanted: bool) -> None:
 
     ``model.bfloat16()`` casts gradients too. The hook undoes that in the next backward pass.
     """
-    hooks = param._post_accumulate_grad_hooks or {}
+    hooks = torch_private.post_accumulate_grad_hooks(param)
     for key in [key for key, hook in hooks.items() if hook is _widen]:
         del hooks[key]
     if wanted and (param.dtype not in HALF_DTYPES or param.grad_dtype == torch.float32):

@@ -113,8 +113,9 @@ class KaimingUniform(_Scaled):
     gain: float = math.sqrt(2)
 
     def fill(self, tensor: Tensor, generator: Generator) -> None:
-        fan_in, _ = nn.init._calculate_fan_in_and_fan_out(tensor)
-        bound = self.gain * math.sqrt(3 / fan_in)
+        if tensor.ndim < 2:
+            raise ValueError("KaimingUniform needs a tensor with at least 2 dimensions.")
+        bound = self.gain * math.sqrt(3 / math.prod(tensor.shape[1:]))
         tensor.uniform_(-bound, bound, generator=generator)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from paramreg import torch_private
 from paramreg.registry.names import join
 from paramreg.registry.roles import TABLES, layer_roles, parametrized_roles, part_roles
 
@@ -32,7 +33,7 @@ def unwrap(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrap(module.module)
     for child in _WRAPPED_CHILDREN:
-        if child in module._modules:
+        if child in torch_private.child_dict(module):
             return unwrap(module.get_submodule(child))
     return module
 
@@ -61,15 +62,15 @@ def tensor_places(
     module = unwrap(module)
     classes, infers = class_names(module, around), not isinstance(module, Scope)
     sparse = isinstance(module, TABLES) and module.sparse
-    for leaf, param in module._parameters.items():
+    for leaf, param in torch_private.parameter_dict(module).items():
         if param is not None:
             roles = (*layer_roles(module, leaf, param), *inherited) if infers else ()
             yield TensorPlace(join(path, leaf), param, False, classes, roles, sparse)
-    transient = getattr(module, "_non_persistent_buffers_set", ())
-    for leaf, buffer in module._buffers.items():
+    transient = torch_private.non_persistent_buffers(module)
+    for leaf, buffer in torch_private.buffer_dict(module).items():
         if buffer is not None and leaf not in transient:
             yield TensorPlace(join(path, leaf), buffer, True, classes)
-    for name, child in module._modules.items():
+    for name, child in torch_private.child_dict(module).items():
         if child is None:
             continue
         roles = (*inherited, *part_roles(module, path, name))

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from paramreg import torch_private
 from paramreg.errors import RegistryError, list_names
 from paramreg.registry.attachment import attached
 from paramreg.registry.info import ParamInfo
@@ -20,7 +21,8 @@ class _Snapshot:
     """
 
     def __init__(self, root: nn.Module) -> None:
-        holders = [d for m in root.modules() for d in (m._parameters, m._buffers, m._modules)]
+        getters = torch_private.parameter_dict, torch_private.buffer_dict, torch_private.child_dict
+        holders = [get(module) for module in root.modules() for get in getters]
         self.empty = [holder for holder in holders if not holder]
         self.views = [holder.values() for holder in holders if holder]
         self.values = list(itertools.chain.from_iterable(self.views))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError, RegistryError, list_names, suggest
 from paramreg.registry.attachment import attach, attached, unpickled_declarations
 from paramreg.registry.casting import cast_records
@@ -48,8 +49,11 @@ class Registry:
             )
         module = unwrap(module)
         registry, held = attached(module), []
+        own_parameters = torch_private.parameter_dict
         # A shallow copy of a module inherits the attribute, but may hold other tensors.
-        if registry is None or registry._records.module._parameters is not module._parameters:
+        if registry is None or own_parameters(registry._records.module) is not own_parameters(
+            module
+        ):
             for inner in reversed(list(module.modules())):
                 held.append(unpickled_declarations(inner))
                 if held[-1] is not None and inner is not module:

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
+from paramreg import torch_private
 from paramreg.errors import RegistryError, list_names
 from paramreg.registry.attachment import attached
 from paramreg.registry.info import ParamInfo
@@ -25,7 +25,7 @@ def watch_for_ddp(records: Records) -> None:
     """In a distributed job, add a forward hook that detects a DDP wrapper."""
     if not (dist.is_available() and dist.is_initialized()):
         return
-    hooks = records.module._forward_pre_hooks
+    hooks = torch_private.forward_pre_hooks(records.module)
     for key in [key for key, hook in hooks.items() if isinstance(hook, _Watch)]:
         del hooks[key]
     has_masters = any(map(_has_master_to_broadcast, records.by_tensor.values()))
@@ -47,7 +47,7 @@ class _Watch:
     def __call__(self, module: nn.Module, _: Any) -> None:
         if torch.compiler.is_compiling() and not self._must_broadcast:
             return
-        ddp, registry = DistributedDataParallel._get_active_ddp_module(), attached(module)
+        ddp, registry = torch_private.running_ddp(), attached(module)
         if ddp is None or registry is None:
             return
         if self._seen is None or self._seen() is not ddp:
@@ -60,11 +60,10 @@ class _Watch:
             )
 
     def _on_new_wrapper(self, ddp: Any, infos: list[ParamInfo]) -> None:
-        replicated = set(map(id, ddp._module_parameters))
+        replicated = set(map(id, torch_private.ddp_parameters(ddp)))
         infos = [info for info in infos if id(info.param) in replicated]
-        buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else None
-        reduced = {id(param) for bucket in buckets or () for param in bucket.parameters()}
-        self._unreduced = [info for info in infos if buckets and id(info.param) not in reduced]
+        reduced = set(map(id, torch_private.ddp_reduced_parameters(ddp)))
+        self._unreduced = [info for info in infos if reduced and id(info.param) not in reduced]
         for info in filter(_has_master_to_broadcast, infos if self._must_broadcast else ()):
             for master in info.value.tensors()[1:]:
                 # As bytes, since gloo has no int16.

@@ -9,10 +9,11 @@ import re
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from paramreg import torch_private
+
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 
-_TORCH_NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
-_PROJECTIONS = (nn.Linear, nn.modules.conv._ConvNd)
+_LAYER_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 _NORM_CLASS = re.compile(r"(Norm|norm|Normalization|GRN)(?![a-z])")
 _ONLY_A_NORM_CLASS = re.compile(r"(Layer|RMS|Group)Norm\w*$")
@@ -48,7 +49,7 @@ def layer_roles(module: nn.Module, leaf: str, param: Tensor) -> tuple[str, ...]:
         return ("bias",)
     if _GAIN_NAME.search(leaf):
         return ()
-    if isinstance(module, _PROJECTIONS):
+    if _is_projection(module):
         return _weight_roles(module, param) if param.ndim > 1 else ()
     if _TABLE_NAME.search(leaf) and param.ndim:
         return ("embedding",)
@@ -64,7 +65,7 @@ def _weight_roles(module: nn.Module, param: Tensor) -> tuple[str, ...]:
     if param.ndim != 3:
         return ("weight",)
     kind: type = type(module)
-    if isinstance(module, nn.modules.conv._ConvNd) or _is_named(kind, _CONVOLUTION_CLASS):
+    if torch_private.is_convolution(module) or _is_named(kind, _CONVOLUTION_CLASS):
         return "weight", "kernel"
     if vars(module).get("is_transposed") is True or kind.__name__ in _TRANSPOSED_EXPERTS:
         return "weight", "transposed"
@@ -73,8 +74,10 @@ def _weight_roles(module: nn.Module, param: Tensor) -> tuple[str, ...]:
 
 def _is_a_norm(module: nn.Module, for_a_matrix: bool) -> bool:
     """Whether this is a norm layer. The matrix of a ``WeightNormLinear`` does not count as one."""
-    if isinstance(module, _TORCH_NORMS + _PROJECTIONS + TABLES):
-        return isinstance(module, _TORCH_NORMS)
+    if isinstance(module, _LAYER_NORMS) or torch_private.is_batch_or_instance_norm(module):
+        return True
+    if _is_projection(module) or isinstance(module, TABLES):
+        return False
     kind: type = type(module)
     return _is_named(kind, _ONLY_A_NORM_CLASS if for_a_matrix else _NORM_CLASS)
 
@@ -99,15 +102,23 @@ def part_roles(parent: nn.Module, path: str, name: str) -> tuple[str, ...]:
     """Return the tags for all parameters in the child ``name`` of the module at ``path``."""
     if _ROUTER_NAME.search(name):
         return ("router",)
-    if _GATE_NAME.search(name) and any("experts" in other for other in parent._modules):
+    if _GATE_NAME.search(name) and any(
+        "experts" in other for other in torch_private.child_dict(parent)
+    ):
         return ("router",)
     is_head = _HEAD_NAME.search(name) or (name in _HEAD_NAME_IF_LAST and _is_last(parent, name))
     # Inside a numbered block, "head" means an attention head.
     return ("head",) if is_head and not any(map(str.isdigit, path.split("."))) else ()
 
 
+def _is_projection(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or torch_private.is_convolution(module)
+
+
 def _is_last(parent: nn.Module, name: str) -> bool:
     """Whether the child is a linear layer, and no later child has parameters."""
-    children = list(parent._modules.values())[list(parent._modules).index(name) :]
+    children = list(torch_private.child_dict(parent).values())[
+        list(torch_private.child_dict(parent)).index(name) :
+    ]
     later = (param for child in children[1:] if child is not None for param in child.parameters())
     return isinstance(children[0], nn.Linear) and next(later, None) is None

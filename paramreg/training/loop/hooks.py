@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from paramreg import torch_private
 from paramreg.errors import ConfigError
 from paramreg.schedules import is_number
 from paramreg.training.inputs.loading import OrderedBatches, needed_gradients
@@ -75,8 +76,8 @@ def is_mean(total: Tensor, count: float) -> bool:
     if last is None or count <= 1:
         return False
     if last.name() == "MeanBackward0":
-        return getattr(last, "_saved_self_sym_numel", 1) % count == 0
-    return getattr(last, "_saved_reduction", None) == 1  # torch's code for reduction="mean"
+        return torch_private.saved_argument(last, "self_sym_numel", 1) % count == 0
+    return torch_private.saved_argument(last, "reduction") == 1  # torch's code for "mean"
 
 
 def checked_metrics(metrics: Any, task: Task) -> dict[str, float]:
