@@ -19,4 +19,5 @@ MOVED = {
     "paramreg.tasks.image_classifier.samples:Survey": (
         "paramreg.tasks.image_classifier.samples:ImageStatistics"
     ),
+    "paramreg.tasks.tabular.layout:Layout": "paramreg._compat.old_pickles:Unused",
 }

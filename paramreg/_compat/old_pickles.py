@@ -76,3 +76,10 @@ class Counters:
 
 def _decision(rule: Any, decided_by: str, tags: frozenset[str], declared: Declaration) -> Decision:
     return Decision(rule, tags - declared.tags, tuple(filter(None, decided_by.split(", "))))
+
+
+class Unused:
+    """Takes the place of an object that its owner's ``__setstate__`` no longer reads."""
+
+    def __setstate__(self, state: Any) -> None:
+        pass

@@ -15,6 +15,7 @@ from paramreg.rules.expression import Expr, Per, as_number, in_order
 from paramreg.rules.fields import added_fields
 from paramreg.rules.hyperparameters import Hyperparameters
 from paramreg.rules.modifier import Modifier
+from paramreg.rules.new_elements import STATE_KEYS
 
 _LANGUAGE = {__file__, ops.__file__, str(Path(ops.__file__).with_name("expression.py"))}
 _REDUCED_BY = {
@@ -137,6 +138,8 @@ class _State:
 
     def __init__(self, tracer: Tracer, prefix: str) -> None:
         fields = {field.name: field for field in tracer.state if field.prefix == prefix}
+        if not prefix:  # a rule also reads what NewElements keeps for it
+            fields |= {f.key: f for f in tracer.state if f.key in STATE_KEYS.values()}
         vars(self).update({" values": tracer.state, " fields": fields})
 
     def _find(self, name: str, error: type[Exception]) -> StateField:

@@ -2,11 +2,11 @@
 
 from paramreg.optim.batch_norm import recomputed_batch_norm
 from paramreg.optim.for_trainers import (
-    carry_over,
     has_averages,
     optimizer_for,
     share_matrix_work,
 )
+from paramreg.optim.growth import carry_over
 from paramreg.optim.optimizer import RegistryOptimizer
 
 __all__ = [

@@ -14,9 +14,11 @@ from paramreg.rules.fields import added_fields
 from paramreg.rules.hyperparameters import Hyperparameters
 from paramreg.rules.modifier import Modifier
 from paramreg.rules.modifiers import MODIFIERS
+from paramreg.rules.new_elements import NewElements
 from paramreg.schedules import SCHEDULES
 
-_NAMES: dict[type, str] = {cls: name for name, cls in [*RULES.items(), *MODIFIERS.items()]}
+_MODIFIERS = MODIFIERS | {"new_elements": NewElements}  # only the trainer adds that one
+_NAMES: dict[type, str] = {cls: name for name, cls in [*RULES.items(), *_MODIFIERS.items()]}
 _SCHEDULE_NAMES = {cls: name for name, cls in SCHEDULES.items()}
 
 
@@ -39,7 +41,7 @@ def rule_to_json(rule: Hyperparameters, updates: int) -> dict[str, Any]:
 
 def rule_from_json(saved: dict[str, Any], current: Any, base: type = Rule) -> Any:
     """Rebuild a rule or a modifier. Settings that could not be saved come from ``current``."""
-    known: dict[str, Any] = RULES if base is Rule else MODIFIERS
+    known: dict[str, Any] = RULES if base is Rule else _MODIFIERS
     cls = known.get(saved["type"]) or _loaded_class(saved["type"], base, type(current))
     settings, current_settings = dict(added_fields(cls)), current.settings() if current else {}
     for key, value in saved["settings"].items():

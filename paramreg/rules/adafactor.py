@@ -11,6 +11,7 @@ from paramreg.rules import ops
 from paramreg.rules.descent import Descent, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import Range, real
+from paramreg.rules.new_elements import NewElements, corrected_for_age
 from paramreg.rules.state import State
 from paramreg.schedules import Real
 
@@ -53,6 +54,9 @@ class Adafactor(Descent):
         reduced = {"row_var": -1, "col_var": -2}  # torch keeps these dimensions, at size 1
         return {k: v.squeeze(reduced[k]) if k in reduced else v for k, v in state.items()}
 
+    def new_elements_modifier(self) -> NewElements:
+        return NewElements(exponent=self.beta2_decay)
+
     def scalars(self: Any, step: int) -> dict[str, float]:
         return {
             "square_rate": step**self.beta2_decay,
@@ -65,12 +69,15 @@ class Adafactor(Descent):
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:
         grad = negate_if_maximize(grad, hyper)
         if hasattr(state, "variance"):
-            state.variance = variance = ops.lerp(state.variance, grad**2, hyper.square_rate)
+            state.variance = ops.lerp(state.variance, grad**2, hyper.square_rate)
+            variance = corrected_for_age(state.variance, state)
         else:
             state.row_var = ops.lerp(state.row_var, ops.row_mean(grad**2), hyper.square_rate)
             state.col_var = ops.lerp(state.col_var, ops.column_mean(grad**2), hyper.square_rate)
-            overall = ops.row_mean(state.col_var)  # equal to the mean of the matrix's row_var
-            variance = state.row_var / ops.maximum(overall, hyper.eps1) * state.col_var
+            rows = corrected_for_age(state.row_var, state, "row")
+            columns = corrected_for_age(state.col_var, state, "column")
+            overall = ops.row_mean(columns)  # equal to the mean of the matrix's row_var
+            variance = rows / ops.maximum(overall, hyper.eps1) * columns
         direction = grad / ops.sqrt(ops.maximum(variance, hyper.eps1**2))
         alpha = ops.maximum(hyper.eps[1], _rms(param)) * hyper.rho
         rate = alpha / ops.maximum(_rms(direction) / hyper.d, 1)

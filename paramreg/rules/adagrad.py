@@ -1,8 +1,10 @@
 """Rules that sum squared gradients: Adagrad, its row-wise form, and FTRL."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
+from torch import Tensor
 
 from paramreg.rules import ops
 from paramreg.rules.base import Rule
@@ -95,6 +97,15 @@ class FTRL(Rule):
 
     def initial_state(self) -> dict[str, State]:
         return {"n": State(0.0, exact=True), "z": State(0.0, exact=True)}
+
+    def state_for_weights(
+        self: Any, param: Tensor, state: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        if not self.lr:
+            return {}
+        weights = param.to(state["n"].dtype)
+        curvature = (self.beta + state["n"].sqrt()) / self.lr + self.l2
+        return {"z": -weights * curvature - self.l1 * weights.sign()}
 
     def scalars(self: Any, step: int) -> dict[str, float]:
         return {"per_lr": 1 / self.lr if self.lr else 0.0}

@@ -11,6 +11,7 @@ from paramreg.rules.base import Rule
 from paramreg.rules.descent import Descent, add_l2_penalty, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import BELOW_ONE, real
+from paramreg.rules.new_elements import corrected_for_age
 from paramreg.schedules import Real
 
 _MOMENTS = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
@@ -32,7 +33,7 @@ def _direction(grad: Expr, state: Any, hyper: Any) -> Expr:
     state.exp_avg_sq = square = hyper.betas[1] * state.exp_avg_sq + hyper.square_rate * grad * grad
     if hasattr(state, "max_exp_avg_sq"):
         state.max_exp_avg_sq = square = ops.maximum(state.max_exp_avg_sq, square)
-    root = ops.sqrt(square) * hyper.root_correction
+    root = ops.sqrt(corrected_for_age(square, state)) * hyper.root_correction
     return state.exp_avg * hyper.mean_correction / (root + hyper.eps)
 
 
@@ -41,6 +42,8 @@ class _AdamFamily(Descent):
     betas: tuple[Real, Real] = real((0.9, 0.999), BELOW_ONE)
     eps: Real = real(1e-8)
     amsgrad: bool = False
+
+    corrects_for_age: ClassVar[bool] = True
 
     def initial_state(self) -> dict[str, float]:
         return _MOMENTS | ({"max_exp_avg_sq": 0.0} if self.amsgrad else {})
@@ -109,6 +112,8 @@ class LAMB(Rule):
             raise ConfigError(
                 f"LAMB: lower_bound {low:g} is above upper_bound {high:g}.", key="lower_bound"
             )
+
+    corrects_for_age: ClassVar[bool] = True
 
     def initial_state(self) -> dict[str, float]:
         return dict(_MOMENTS)

@@ -1,7 +1,7 @@
 """AdEMAMix, which is Adam with a second, much slower moving average of the gradient."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -9,6 +9,7 @@ from paramreg.rules import ops
 from paramreg.rules.descent import Descent, add_l2_penalty, negate_if_maximize
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import BELOW_ONE, real
+from paramreg.rules.new_elements import corrected_for_age
 from paramreg.schedules import Real
 
 
@@ -34,6 +35,8 @@ class AdEMAMix(Descent):
     alpha: Real = real(5.0)
     t_alpha_beta3: Real | None = real(None)
     eps: Real = real(1e-8)
+
+    corrects_for_age: ClassVar[bool] = True
 
     def initial_state(self) -> dict[str, float]:
         return {"exp_avg": 0.0, "exp_avg_sq": 0.0, "exp_avg_slow": 0.0}
@@ -66,7 +69,7 @@ class AdEMAMix(Descent):
         state.exp_avg_sq = ops.lerp(state.exp_avg_sq, grad**2, hyper.square_rate)
         state.exp_avg_slow = ops.lerp(state.exp_avg_slow, grad, hyper.slow_rate)
         mean = state.exp_avg * hyper.mean_correction + hyper.slow_weight * state.exp_avg_slow
-        root = ops.sqrt(state.exp_avg_sq) * hyper.root_correction
+        root = ops.sqrt(corrected_for_age(state.exp_avg_sq, state)) * hyper.root_correction
         return param - hyper.lr * mean / (root + hyper.eps)
 
 

@@ -12,6 +12,7 @@ from paramreg.rules.expression import Expr
 from paramreg.rules.fields import ANY, FRACTION, added, added_fields, real
 from paramreg.rules.hyperparameters import Hyperparameters
 from paramreg.rules.modifier import Modifier, snake_name
+from paramreg.rules.new_elements import NewElements
 from paramreg.rules.state import State, declared_state
 from paramreg.schedules import Real, is_plain_function, scaled
 
@@ -73,6 +74,8 @@ class Rule(Hyperparameters):
     matrix_stages_can_fail: ClassVar[bool] = True
     # State keys with this prefix belong to a wrapped optimizer, which creates their tensors itself.
     foreign_prefix: ClassVar[str] = ""
+    # Whether `update` passes its second moment through `new_elements.corrected_for_age`.
+    corrects_for_age: ClassVar[bool] = False
 
     if TYPE_CHECKING:  # a subclass may define it with or without a `shape` argument
         initial_state: ClassVar[Callable[..., Mapping[str, float | State]]]
@@ -124,6 +127,24 @@ class Rule(Hyperparameters):
     def scaled(self, factor: float) -> Self:
         """Return a copy with ``lr_scale`` multiplied by ``factor``."""
         return self.replace(lr_scale=scaled(self.lr_scale, factor))
+
+    def new_elements_modifier(self) -> NewElements | None:
+        """Return what corrects the second moment of the elements that a growing parameter gains.
+
+        By default, a rule with ``betas`` is taken to correct its bias as Adam does.
+        """
+        betas = self.settings().get("betas")
+        if not (isinstance(betas, tuple) and len(betas) > 1 and betas[1]):
+            return None
+        return NewElements(beta=betas[1], scales_step=not self.corrects_for_age)
+
+    def state_for_weights(self, param: Tensor, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return the state to change so that a zero gradient would leave ``param`` as it is.
+
+        Define it if ``update`` derives the weight from the state, as FTRL does. The trainer calls
+        it for weights that were trained without this state. The fields are plain numbers here.
+        """
+        return {}
 
     def state_family(self) -> type:
         """Return the kind of state. When the rule changes, the state is kept if this is equal."""

@@ -27,6 +27,9 @@ class Lion(Descent):
     def initial_state(self) -> dict[str, float]:
         return {"exp_avg": 0.0}
 
+    def new_elements_modifier(self) -> None:
+        return None  # there is no second moment
+
     def scalars(self: Any, step: int) -> dict[str, float]:
         beta1, beta2 = self.betas
         kept = 1 - self.lr * self.weight_decay

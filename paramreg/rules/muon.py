@@ -14,6 +14,7 @@ from paramreg.rules import ops
 from paramreg.rules.base import Rule
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import FRACTION, Range, added, real
+from paramreg.rules.new_elements import NewElements, corrected_for_age
 from paramreg.rules.state import State
 from paramreg.schedules import Real, is_whole
 
@@ -116,6 +117,9 @@ class Muon(Rule):
         neurons = State(per="column" if self.layout == "transposed" else "row")
         return {"momentum_buffer": State()} | ({"neuron_square": neurons} if self.normalize else {})
 
+    def new_elements_modifier(self) -> NewElements | None:
+        return NewElements(beta=1 - _NEURON_RATE) if self.normalize else None
+
     def scalars(self: Any, step: int) -> dict[str, float]:
         return {"grad_share": 1 - self.momentum, "kept": 1 - self.lr * self.weight_decay}
 
@@ -132,7 +136,9 @@ class Muon(Rule):
 def _normalised(direction: Expr, state: Any, hyper: Any) -> Expr:
     over_inputs = ops.column_mean if hyper.layout == "transposed" else ops.row_mean
     state.neuron_square = ops.lerp(state.neuron_square, over_inputs(direction**2), _NEURON_RATE)
-    normalised = direction / (ops.sqrt(state.neuron_square) + hyper.eps)
+    neurons = "column" if hyper.layout == "transposed" else "row"
+    square = corrected_for_age(state.neuron_square, state, neurons)
+    normalised = direction / (ops.sqrt(square) + hyper.eps)
     if hyper.layout in ("auto", "flatten") and hyper.split is None:  # one matrix, so one norm
         return normalised * (ops.norm(direction) / (ops.norm(normalised) + hyper.eps))
     return ops.on_matrices(_with_norms_of, normalised, direction)

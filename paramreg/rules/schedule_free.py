@@ -1,6 +1,6 @@
 """Schedule-free AdamW, which averages the weights instead of decaying the learning rate."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -8,6 +8,7 @@ from paramreg.rules import ops
 from paramreg.rules.base import Rule
 from paramreg.rules.expression import Expr
 from paramreg.rules.fields import ANY, BELOW_ONE, real
+from paramreg.rules.new_elements import corrected_for_age
 from paramreg.rules.state import State
 from paramreg.schedules import Real
 
@@ -32,6 +33,8 @@ class ScheduleFreeAdamW(Rule):
     warmup_steps: int = 0
     r: Real = real(0.0, ANY)
     weight_lr_power: Real = real(2.0)
+
+    corrects_for_age: ClassVar[bool] = True
 
     def initial_state(self) -> dict[str, State]:
         return {
@@ -61,7 +64,7 @@ class ScheduleFreeAdamW(Rule):
         share = ops.where(state.weight_sum > 0, weight / state.weight_sum, 0)
 
         state.exp_avg_sq = ops.lerp(state.exp_avg_sq, grad**2, hyper.square_rate)
-        root = ops.sqrt(state.exp_avg_sq) * hyper.root_correction
+        root = ops.sqrt(corrected_for_age(state.exp_avg_sq, state)) * hyper.root_correction
         step = hyper.rate * (grad / (root + hyper.eps) + hyper.weight_decay * param)
         # The formulas for x and y, with x expressed in terms of y and z so that it is not stored.
         moved = ops.lerp(param, state.z, share) - (1 - hyper.betas[0] * (1 - share)) * step

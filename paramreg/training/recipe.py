@@ -117,6 +117,16 @@ class StageRecipe:
         return with_settings(earlier, settings) if settings else earlier
 
     @property
+    def data(self) -> Data:
+        """The run's files, with those that this stage names in their place."""
+        own = attrs.asdict(self.own.data or Data(), recurse=False)
+        return attrs.evolve(self.recipe.data, **{key: files for key, files in own.items() if files})
+
+    def changes_model(self, before: "StageRecipe") -> bool:
+        """Whether this stage calls ``Task.grow``, since its task or its training data is new."""
+        return self.task_settings != before.task_settings or self.data.train != before.data.train
+
+    @property
     def batch_size(self) -> int:
         return self.own.batch_size or self.recipe.train.batch_size
 

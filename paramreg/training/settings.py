@@ -283,6 +283,7 @@ class Stage:
         optimizer: Replaces the run's default rule.
         policies: Applied after the run's policies.
         task: Fields of the task to change. See ``Task.grow``.
+        data: Files that replace the run's. A split that it does not name stays as the run has it.
     """
 
     name: str | None = None
@@ -292,8 +293,11 @@ class Stage:
     optimizer: Rule | None = None
     policies: tuple[Policy | LayerDecay, ...] = attrs.field(default=(), converter=tuple)
     task: Mapping[str, Any] = attrs.field(factory=dict)
+    data: Data | None = None
 
     def __attrs_post_init__(self) -> None:
+        if not isinstance(self.data, Data | None):
+            raise ConfigError(f"data takes a Data object, got {self.data!r}.", key="data")
         _check_length(self)
         if self.steps is None and self.epochs is None:
             raise ConfigError("A stage needs a length: give it steps or epochs.", key="steps")
@@ -307,8 +311,13 @@ class WarmStart:
         source: A weight file, or the folder of an earlier run.
         select: The parameters to load. The default is all of them.
         prefixes: Maps scopes of this model to their names in the source; "" is the top level.
+        grow: Allow parameters that are larger than the source's, or that the source lacks.
+        optimizer_state: Also load the optimizer's state. Both it and the weights then come from
+            the source's newest checkpoint.
     """
 
     source: Path = attrs.field(converter=Path)
     select: Selector | None = None
     prefixes: Mapping[str, str] = attrs.field(factory=dict)
+    grow: bool = False
+    optimizer_state: bool = False

@@ -12,8 +12,8 @@ from torch.utils.data import ConcatDataset, default_collate
 
 from paramreg.errors import ConfigError, DataError, suggest
 from paramreg.registry import Registry
-from paramreg.registry.growth import inherit_values
 from paramreg.training.inputs import streams
+from paramreg.training.models.growth import inherit_values
 
 Result = TypeVar("Result")
 
@@ -124,16 +124,15 @@ class Task:
         return {"loss": sum(float(total) for total, _ in parts) / count}
 
     def grow(self, model: nn.Module, train_data: Dataset, batches: Batches) -> nn.Module:
-        """Return the model for a stage whose task settings differ from the stage before.
+        """Return the model for a stage whose task settings or training data have changed.
 
         ``self`` has the new settings and the old fitted state. ``model`` is the trained one, in
-        eval mode, and ``batches`` runs over ``train_data``. Change it in place or make another:
-        parameters that keep their name, shape and kind of rule keep their optimizer state. The
-        default builds a new model and gives it every value whose name and shape are unchanged.
-        A parameter that only gains rows keeps the values and the state of those that it had.
+        eval mode, and ``batches`` runs over ``train_data``. Change it in place or make another.
+        A parameter that keeps its name and class of rule keeps the optimizer state of its leading
+        part. The default builds a new model, and fills it as a warm start with ``grow`` does.
         """
         grown = self.build_model(train_data)
-        inherit_values(Registry.from_module(grown), Registry.from_module(model))
+        inherit_values(self, Registry.from_module(grown), Registry.from_module(model))
         return grown
 
     def save(self, folder: Path) -> None:
@@ -145,12 +144,21 @@ class Task:
     def restore(self, folder: Path) -> None:
         """Read back what ``save`` wrote. On resume and for inference, this is called first."""
 
-    def matching_rows(self, folder: Path) -> dict[str, torch.Tensor]:
-        """Say which rows of a warm start's source belong to which rows of this model.
+    def start_from(self, folder: Path, grow: bool) -> None:
+        """Read what an earlier task saved, before the training data is opened.
 
-        ``folder`` holds what the source's task saved. For a parameter whose rows stand for
-        categories, give the source's row for each of its rows, or -1 for one that starts fresh.
-        Called after ``build_model``.
+        This is called for a warm start, and with ``grow`` for a stage that calls ``Task.grow``.
+        With ``grow``, a task that fits a vocabulary should keep the old one and add to it.
+        """
+
+    def matching_rows(self, folder: Path) -> dict[str, Any]:
+        """Say which rows of a warm start's source, or of the previous stage, are which rows here.
+
+        ``folder`` holds what the earlier task saved. For a parameter whose rows stand for
+        categories, give a tensor with the old row of each new row, or -1 for one that starts
+        fresh. Give a tuple to match columns too, with None for a dimension that goes by position.
+        If several rows name one old row, all get its value, and the first gets its optimizer
+        state. This is called after ``build_model``.
         """
         return {}
 

@@ -43,13 +43,13 @@ class TrainedModel:
     def evaluate(self, path: str | Path | None = None) -> dict[str, float]:
         """Return the task's metrics on a file, or else on the run's test or validation data."""
         recipe = self._stage.recipe
-        files = Path(path) if path else recipe.data.test
-        if files is None and recipe.data.train is not None:
-            files = recipe.data.validation
+        files = Path(path) if path else self._stage.data.test
+        if files is None and self._stage.data.train is not None:
+            files = self._stage.data.validation
         if files is not None:
             data: Dataset | None = self._open(files, "test")
         else:
-            splits = datasets.open_data(self.task, recipe.data)
+            splits = datasets.open_data(self.task, self._stage.data)
             data = splits.validation if splits.test is None else splits.test
         if data is None or datasets.is_empty(data):
             raise DataError(
@@ -107,7 +107,7 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
     train_data, missing = None, None
     if type(task).restore is Task.restore:  # it may need the training data to build the model
         try:
-            train_data = datasets.open_training(task, recipe.data)[0]
+            train_data = datasets.open_training(task, stage.data)[0]
         except (DataError, OSError) as error:
             missing = error
     with _explaining_missing_data(missing, task), skipping_external_files():

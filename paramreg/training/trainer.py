@@ -19,8 +19,10 @@ from paramreg.training.inputs.datasets import open_data
 from paramreg.training.inputs.streams import size_of
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.loop.run import Run
+from paramreg.training.loop.stage_change import explained_task
 from paramreg.training.loop.stopping import Interrupted
 from paramreg.training.models import building
+from paramreg.training.models.warm_start import show_sources_to_task
 from paramreg.training.outputs import folder
 from paramreg.training.outputs.log import Reporter
 from paramreg.training.recipe import Recipe, stages_of
@@ -111,12 +113,15 @@ class Trainer(Recipe):
 
     def explain(self) -> list[StagePlan]:
         """Say how each stage would train each parameter. Nothing is trained or written."""
-        plans, task, settings = [], copy.copy(self.task), None  # leave the task unchanged for fit
-        for stage in stages_of(self):
-            if stage.task_settings != settings:
-                task, settings = stage.task(task), stage.task_settings
+        plans, stages = [], stages_of(self)
+        task = stages[0].task(copy.copy(self.task))  # a copy, so that fit finds the task unused
+        show_sources_to_task(self.warm_start, task)
+        for before, stage in zip([None, *stages], stages, strict=False):
+            if before is not None and stage.changes_model(before):
+                task = explained_task(task, before, stage)
+            if before is None or stage.changes_model(before):
                 seed_all("open", self.seed)
-                train_data = open_data(task, self.data).train
+                train_data = open_data(task, stage.data).train
                 samples = functools.cache(functools.partial(size_of, train_data))
             steps = stage.steps(samples)
             rows = building.dry_run(stage, task, train_data, steps)

@@ -200,5 +200,13 @@ def test_a_table_that_grows_keeps_its_rows_and_their_state(rule, tolerance):
     (kept, silence), (grown, notices) = train({}), train({"rows": 110, "width": 2})
     torch.testing.assert_close(grown[:100], kept, rtol=tolerance, atol=0)
     assert (grown[100:] > 0).all() and not silence
-    assert "'table[100:]'" in notices[0] and "'other'" in notices[0]
-    assert notices[1] == "The optimizer's state starts afresh for 'other'."
+    assert notices == ["The model has grown: 'other' has 1 new column, 'table' has 10 new rows."]
+
+
+def test_a_parameter_that_shrinks_starts_afresh_with_a_notice():
+    stages, seen = [Stage(steps=1), Stage(steps=1, task={"rows": 5})], []
+    toy_trainer(Table(), stages=stages, on_event=seen.append).fit()
+    assert [event.text for event in seen if isinstance(event, events.Notice)] == [
+        "Reshaped, so starting afresh: 'table'.",
+        "The optimizer's state starts afresh for 'table'.",
+    ]

@@ -12,7 +12,7 @@ _ZERO, _SMALL = Constant(0.0), Normal(0.05)
 
 @attrs.frozen(kw_only=True)
 class WideAndDeep:
-    """``linear`` adds a weight for each number, without which a trend is learnt only in steps."""
+    """``linear`` adds a weight for each number, since buckets can fit a trend only in steps."""
 
     columns: int
     rows: int
@@ -31,10 +31,10 @@ class WideAndDeep:
         bags: tuple[Tensor, Tensor] | None = None,
         encode: bool = False,
     ) -> Tensor:
-        """Return (rows, outputs), or with ``encode`` what the deep part's head reads.
+        """Return (samples, outputs), or with ``encode`` the input of the deep part's head.
 
-        ``ids`` has a row of the tables for each column, followed by one for each cross. ``bags``
-        has the items and offsets of each row's bags.
+        ``ids`` has an id for each column, followed by one for each cross. ``bags`` has the items
+        and offsets of each sample's bags.
         """
         if encode:
             return self._last_layer(model, numbers, ids, bags)

@@ -14,15 +14,16 @@ _ID = np.dtype(np.int32)
 
 
 class Samples:
-    """Records of one size, and apart from them the items of their bags.
+    """A data set of fixed-size records, with the items of their bags stored separately.
 
-    Numbers are scaled and bucketed as they are read, since a warm start may change how.
+    Numbers are standardised and bucketed when they are read, because a warm start may still change
+    the statistics.
     """
 
     def __init__(
         self, scan: Scan, features: Features, target: Target, label: str | None, weight: str | None
     ) -> None:
-        """``label`` and ``weight`` name those columns, where the rows have them."""
+        """``label`` and ``weight`` are the names of those columns, or None if there are none."""
         self._features, self._target, self._label = features, target, label
         self._records, self._items = Spool(), Spool()
         self._record = np.dtype(
@@ -47,8 +48,8 @@ class Samples:
 
     def _inputs(self, piece: Piece, is_first: bool) -> np.ndarray:
         records = np.zeros(len(piece), self._record)
-        for place, name in enumerate(self._features.numeric):
-            records["numbers"][:, place] = piece.numbers[name]
+        for position, name in enumerate(self._features.numeric):
+            records["numbers"][:, position] = piece.numbers[name]
         records["category_ids"] = self._features.category_ids(piece, is_first)
         if bags := self._features.bag_ids(piece, is_first):
             records["bag_sizes"] = np.reshape(list(map(len, bags)), (len(piece), -1))
@@ -82,5 +83,5 @@ class Samples:
 
 def _weights(piece: Piece, name: str) -> np.ndarray:
     values = piece.numbers[name]
-    is_right = (values >= 0) & (values < 1e30)
-    return checked(piece, name, is_right, "is not a weight. Give a number from 0 up.")
+    is_valid = (values >= 0) & (values < 1e30)
+    return checked(piece, name, is_valid, "is not a weight. Give a non-negative number.")

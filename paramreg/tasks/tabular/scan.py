@@ -1,4 +1,4 @@
-"""Tables parsed once and set aside, so that they can be gone over again a piece at a time."""
+"""Parses tables once into a temporary file, so that they can be reread in pieces."""
 
 import pickle
 from collections import Counter
@@ -25,7 +25,7 @@ class Bag:
 
 @attrs.frozen(eq=False)
 class Piece:
-    """Some rows of a file: their cells as written, and as numbers, categories and bags."""
+    """Consecutive rows of a file, as raw text and parsed into numbers, categories and bags."""
 
     table: Table
     numbers: dict[str, np.ndarray]
@@ -38,7 +38,7 @@ class Piece:
 
 @attrs.define(kw_only=True, eq=False)
 class Scan:
-    """The rows of some files. ``others`` are columns that are wanted only as written."""
+    """The rows of several files. ``others`` lists the columns that are needed only as raw text."""
 
     numeric: Sequence[str]
     categorical: Sequence[str]
@@ -66,18 +66,18 @@ class Scan:
                 columns = table.columns
                 numbers = {n: readings[n][mark][columns[n].codes] for n, mark in marks.items()}
                 categories = {
-                    n: self._respelt(columns[n], numbers.get(n)) for n in self.categorical
+                    n: self._as_categories(columns[n], numbers.get(n)) for n in self.categorical
                 }
                 bags = {n: self._bag(columns[n], separator) for n, separator in self.bags.items()}
                 yield Piece(table, numbers, categories, bags)
 
     def tables(self) -> Iterator[Table]:
-        """The pieces' cells as written, which is quicker than iterating."""
+        """Yield the raw text of each piece, which is faster than iterating over the pieces."""
         spans = (span for _, spans in self._files for span in spans)
         return (pickle.loads(self._spool.read([span]))[0] for span in spans)
 
-    def _respelt(self, column: Column, numbers: np.ndarray | None) -> Column:
-        """A column's cells as categories; by value, if it has also been read as ``numbers``."""
+    def _as_categories(self, column: Column, numbers: np.ndarray | None) -> Column:
+        """Normalise a column's cells into categories. If it is numeric too, compare by value."""
         if numbers is None:
             cells = [category(cell, match_case=self.match_case) for cell in column.cells]
             return Column(column.name, cells, column.codes)
@@ -85,16 +85,19 @@ class Scan:
         return Column(column.name, [repr(value + 0.0) for value in distinct.tolist()], codes)
 
     def _bag(self, column: Column, separator: str) -> Bag:
-        """An empty cell holds one item, the missing value."""
+        """Split each cell into its items. An empty cell has one item, the missing value."""
         parts = [cell.replace(ITEM_SEPARATOR, separator).split(separator) for cell in column.cells]
-        spelt = {item: category(item, match_case=self.match_case) for item in set().union(*parts)}
+        normalised = {
+            item: category(item, match_case=self.match_case) for item in set().union(*parts)
+        }
         return Bag(
-            [sorted(set(map(spelt.__getitem__, p)) - {""}) or [""] for p in parts], column.codes
+            [sorted(set(map(normalised.__getitem__, p)) - {""}) or [""] for p in parts],
+            column.codes,
         )
 
 
 def count_cells(column: Column) -> Counter[str]:
-    """How many rows hold each spelling."""
+    """Count the rows that have each value."""
     counts: Counter[str] = Counter()
     for cell, count in zip(column.cells, np.bincount(column.codes).tolist(), strict=True):
         counts[cell] += count
@@ -102,7 +105,7 @@ def count_cells(column: Column) -> Counter[str]:
 
 
 def count_items(bag: Bag) -> Counter[str]:
-    """How many rows hold each item."""
+    """Count the rows that have each item."""
     counts: Counter[str] = Counter()
     for items, count in zip(bag.items, np.bincount(bag.codes).tolist(), strict=True):
         counts.update(dict.fromkeys(items, count))

@@ -1,7 +1,7 @@
 """The column to predict, under each objective: its labels, loss, metrics and predictions.
 
-A model's ``outputs`` are (rows, width). ``scores`` reduces them to the few numbers a row that
-``metrics`` needs, since those are held for all the test rows.
+A model's ``outputs`` have shape (samples, width). ``scores`` reduces them to the two numbers for
+each sample that ``metrics`` needs, since those are kept for the whole test set.
 """
 
 from collections import Counter
@@ -26,18 +26,18 @@ _FEW_CLASSES = 100
 
 @attrs.frozen
 class Binary:
-    """``classes`` has the spellings of the negative and the positive class."""
+    """Two classes. ``classes`` has the names of the negative and the positive one."""
 
     classes: list[str]
     width = 1
 
     @classmethod
-    def learn(cls, scan: Scan, name: str, positive: str | None, source: str) -> Self:
+    def fit(cls, scan: Scan, name: str, positive: str | None, source: str) -> Self:
         counts: Counter[str] = Counter()
         for cell, count in _count_target(scan, name).items():
-            counts[_spelling(cell)] += count
+            counts[_normalised(cell)] += count
         found = [label for label, _ in counts.most_common() if label]
-        wanted = _spelling(positive or "1")
+        wanted = _normalised(positive or "1")
         others = [label for label in found if label != wanted]
         if wanted in found and others and (positive or others[0] in ("0", "-1")):
             return cls([others[0], wanted])
@@ -51,11 +51,11 @@ class Binary:
 
     def read(self, piece: Piece, name: str) -> np.ndarray:
         problem = (
-            f"is neither {self.classes[0]!r} nor {self.classes[1]!r}. Mend the row or remove it, "
+            f"is neither {self.classes[0]!r} nor {self.classes[1]!r}. Correct or remove the row, "
             "or set task.objective to multiclass or regression."
         )
-        spelt = list(map(_spelling, piece.table.columns[name].cells))
-        return _class_numbers(piece, name, spelt, self.classes, problem)
+        normalised = list(map(_normalised, piece.table.columns[name].cells))
+        return _class_numbers(piece, name, normalised, self.classes, problem)
 
     def labels(self, stored: np.ndarray) -> np.ndarray:
         return stored.astype(np.float32)
@@ -81,14 +81,14 @@ class Binary:
 
 @attrs.frozen
 class Multiclass:
-    """``classes`` are categories, and ``names`` their commonest spellings in training."""
+    """``classes`` are normalised names, and ``names`` their most frequent spellings in the data."""
 
     classes: list[str]
     names: list[str]
     match_case: bool
 
     @classmethod
-    def learn(cls, scan: Scan, name: str, positive: None, source: str) -> Self:
+    def fit(cls, scan: Scan, name: str, positive: None, source: str) -> Self:
         names: dict[str, str] = {}
         for cell, _ in _count_target(scan, name).most_common():
             names.setdefault(category(cell, match_case=scan.match_case), cell)
@@ -102,14 +102,22 @@ class Multiclass:
             )
         return cls(classes, [names[label] for label in classes], scan.match_case)
 
+    def extending(self, earlier: "Multiclass") -> Self:
+        """Return a copy that has the earlier classes first."""
+        names = dict(zip(earlier.classes, earlier.names, strict=True))
+        names |= {k: v for k, v in zip(self.classes, self.names, strict=True) if k not in names}
+        return attrs.evolve(self, classes=list(names), names=list(names.values()))
+
     @property
     def width(self) -> int:
         return len(self.classes)
 
     def read(self, piece: Piece, name: str) -> np.ndarray:
-        problem = f"is none of the classes, {list_names(self.names)}. Mend the row or remove it."
-        spelt = [category(c, match_case=self.match_case) for c in piece.table.columns[name].cells]
-        return _class_numbers(piece, name, spelt, self.classes, problem)
+        problem = f"is none of the classes, {list_names(self.names)}. Correct or remove the row."
+        normalised = [
+            category(c, match_case=self.match_case) for c in piece.table.columns[name].cells
+        ]
+        return _class_numbers(piece, name, normalised, self.classes, problem)
 
     def labels(self, stored: np.ndarray) -> np.ndarray:
         return stored.astype(np.int64)
@@ -125,23 +133,23 @@ class Multiclass:
         return {"loss": loss, "accuracy": accuracy}
 
     def records(self, outputs: Tensor) -> list[dict[str, Any]]:
-        chances, numbers = outputs.softmax(1).max(1)
+        probabilities, numbers = outputs.softmax(1).max(1)
         return [
-            {"label": self.names[number], "probability": float(f"{chance:.7g}")}
-            for number, chance in zip(numbers.tolist(), chances.tolist(), strict=True)
+            {"label": self.names[number], "probability": float(f"{probability:.7g}")}
+            for number, probability in zip(numbers.tolist(), probabilities.tolist(), strict=True)
         ]
 
 
 @attrs.define
 class Regression:
-    """The model predicts ``(target - mean) / deviation``, so that one rate suits any units."""
+    """The model predicts the standardised target, so that one learning rate suits any units."""
 
     mean: float
     deviation: float
     width = 1
 
     @classmethod
-    def learn(cls, scan: Scan, name: str, positive: None, source: str) -> Self:
+    def fit(cls, scan: Scan, name: str, positive: None, source: str) -> Self:
         moments = Moments()
         for piece in scan:
             moments.add(piece.numbers[name])
@@ -180,16 +188,16 @@ Target: TypeAlias = Binary | Multiclass | Regression
 TARGETS: dict[str, Any] = {"binary": Binary, "multiclass": Multiclass, "regression": Regression}
 
 
-def checked(piece: Piece, name: str, is_right: np.ndarray, problem: str) -> np.ndarray:
-    """Return a numeric column, or raise at its first row that is not right."""
-    if not is_right.all():
+def checked(piece: Piece, name: str, is_valid: np.ndarray, problem: str) -> np.ndarray:
+    """Return a numeric column, or raise an error about its first invalid row."""
+    if not is_valid.all():
         column = piece.table.columns[name]
-        raise piece.table.error(column, column.cells[column.codes[is_right.argmin()]], problem)
+        raise piece.table.error(column, column.cells[column.codes[is_valid.argmin()]], problem)
     return piece.numbers[name]
 
 
 def area_under_roc(scores: np.ndarray, labels: np.ndarray, weights: Any = 1) -> float:
-    """The chance that a positive row outscores a negative one, a tie counting as half."""
+    """The probability that a positive row outscores a negative one, a tie counting as half."""
     _, level = np.unique(scores, return_inverse=True)
     positives, negatives = (np.bincount(level, side * weights) for side in (labels, 1 - labels))
     beaten = np.cumsum(negatives) - negatives / 2
@@ -204,15 +212,15 @@ def _count_target(scan: Scan, name: str) -> Counter[str]:
 
 
 def _class_numbers(
-    piece: Piece, name: str, spelt: list[str], classes: list[str], problem: str
+    piece: Piece, name: str, normalised: list[str], classes: list[str], problem: str
 ) -> np.ndarray:
     column, numbers = piece.table.columns[name], {label: n for n, label in enumerate(classes)}
-    for cell, label in zip(column.cells, spelt, strict=True):
+    for cell, label in zip(column.cells, normalised, strict=True):
         if label not in numbers:
             raise piece.table.error(column, cell, problem)
-    return np.array([numbers[label] for label in spelt])[column.codes]
+    return np.array([numbers[label] for label in normalised])[column.codes]
 
 
-def _spelling(cell: str) -> str:
+def _normalised(cell: str) -> str:
     label = category(cell)
     return _SYNONYMS.get(label, label)

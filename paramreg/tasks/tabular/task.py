@@ -1,6 +1,5 @@
 """A wide and deep model (Cheng et al., 2016) of one column of a table."""
 
-import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -14,19 +13,18 @@ from paramreg.data.columns import column_key
 from paramreg.data.joined import Joined
 from paramreg.data.numbers import DecimalMark
 from paramreg.data.rows import stack_rows
-from paramreg.errors import CheckpointError, ConfigError, DataError, suggest
+from paramreg.errors import ConfigError, DataError, suggest
 from paramreg.model import ModelHelper
-from paramreg.registry import Registry
-from paramreg.registry.matching import matched
 from paramreg.tasks.fields import fitted, fraction, integer, integers, names
 from paramreg.tasks.files import FileTask
 from paramreg.tasks.saved import read_fitted, write_fitted
+from paramreg.tasks.tabular.crosses import Cross, count_blocks, place_crosses
 from paramreg.tasks.tabular.features import Features, Numeric
-from paramreg.tasks.tabular.layout import Layout, follow
 from paramreg.tasks.tabular.network import WideAndDeep
 from paramreg.tasks.tabular.samples import Samples
 from paramreg.tasks.tabular.scan import Scan
-from paramreg.tasks.tabular.target import TARGETS, Target
+from paramreg.tasks.tabular.schema import Schema, match_rows
+from paramreg.tasks.tabular.target import TARGETS, Multiclass, Target
 from paramreg.training import Batches
 
 _SAVED = "tabular.json"
@@ -36,32 +34,32 @@ def _groups(groups: Iterable[Iterable[str]]) -> tuple[tuple[str, ...], ...]:
     return tuple(map(names, groups))
 
 
-@attrs.define(kw_only=True)
+@attrs.define(kw_only=True, getstate_setstate=False)
 class Tabular(FileTask):
     """Predict a column of a CSV, TSV or Parquet file from named columns.
 
     The wide part, ``wide.*``, has a weight for each category, bucket of numbers and hashed cross.
-    The deep part, ``deep.*``, is a perceptron on the numbers and on embeddings of the categories
+    The deep part, ``deep.*``, is an MLP on the numbers and on embeddings of the categories
     and buckets. Both tables get sparse gradients.
 
     Attributes:
         target: The column to predict.
         objective: Whether it has two classes, more, or numbers.
-        weight: A column that says how much each row counts, in the loss and the metrics.
+        weight: A column of sample weights, for the loss and the metrics.
         positive: The target value whose probability is wanted. Not needed for 1, true or yes.
         numeric: Columns of numbers.
         categorical: Columns of names. One that is also numeric has a category for each number.
-        bags: Columns whose cells list several names, each with what stands between them.
+        bags: Columns whose cells list several names, each with its separator.
         crosses: Groups of the first two kinds. Each combination of values gets a wide weight.
-        cross_rows: The weights into which those combinations are hashed.
-        buckets: The most ranges into which a numeric column is cut.
-        min_count: Categories with fewer training rows are treated as one, with unseen ones.
+        cross_rows: The number of weights into which those combinations are hashed.
+        buckets: The maximum number of quantile buckets of a numeric column.
+        min_count: Categories with fewer training rows than this share the row of unseen ones.
         match_case: Whether categories that differ only in letter case are distinct.
-        decimal: The decimal mark, for a file whose numbers leave it in doubt.
+        decimal: The decimal mark, for a file in which it is ambiguous.
         embedding: The size of an embedding.
         hidden: The widths of the deep part's layers.
         dropout: Applied after each of those layers.
-        validation: The share of the rows that is held out if there is no ``data.test``.
+        validation: The fraction of the rows that is held out if there is no ``data.test``.
     """
 
     target: str
@@ -83,21 +81,24 @@ class Tabular(FileTask):
     validation: float = fraction(0.1)
     _features: Features = fitted()
     _predicted: Target = fitted()
-    _settled_for: list[Any] | None = fitted()  # the features are a checkpoint's or a warm start's
-    _built: Layout = fitted()
+    # The settings under which the features are final, as they are once restored or warm-started.
+    _fitted_for: list[Any] | None = fitted(formerly="_settled_for")
+    _crosses: list[Cross] | None = fitted()
+    _grown_from: tuple[list[Any], Schema] | None = fitted()
 
     @property
     def _feature_settings(self) -> list[Any]:
-        """If a stage changes one of these, the features must be learnt again."""
+        """If a stage changes one of these, the features must be fitted again."""
         columns = [self.target, self.positive, list(self.numeric), list(self.categorical)]
         settings = [*columns, self.buckets, self.min_count, self.match_case]
-        is_as_first_released = self.objective == "binary" and not self.bags
-        return settings if is_as_first_released else [*settings, self.objective, dict(self.bags)]
+        is_like_first_release = self.objective == "binary" and not self.bags
+        return settings if is_like_first_release else [*settings, self.objective, dict(self.bags)]
 
     @property
-    def _layout(self) -> Layout:
-        crosses, rows = list(map(list, self.crosses)), self.cross_rows if self.crosses else 0
-        return Layout(self._features, self._predicted, self.target, crosses, rows)
+    def _schema(self) -> Schema:
+        crosses = place_crosses(self.crosses, self._crosses or ())
+        sizes = self.cross_rows, self.embedding, bool(self.hidden)
+        return Schema(self._features, self._predicted, self.target, crosses, *sizes)
 
     def __attrs_post_init__(self) -> None:
         singles = list(dict.fromkeys(self.numeric + self.categorical))
@@ -155,20 +156,42 @@ class Tabular(FileTask):
         )
         for path in paths:
             scan.add(path, self.decimal, warn_of_gaps=split == "predict")
-        if split == "train" and self._settled_for != self._feature_settings:
-            source = str(paths[0]) if len(paths) == 1 else "data.train"
-            self._predicted = TARGETS[self.objective].learn(scan, label, self.positive, source)
-            numeric = list(dict.fromkeys(self.numeric))
-            self._features = Features.learn(scan, numeric, self.buckets, self.min_count)
-            self._settled_for = None
+        if split == "train" and self._fitted_for != self._feature_settings:
+            self._fit(scan, str(paths[0]) if len(paths) == 1 else "data.train")
         return Joined([Samples(scan, self._features, self._predicted, label, weight)])
+
+    def _fit(self, scan: Scan, source: str) -> None:
+        """Fit the features and the target to the data. A model that grows keeps what it knew."""
+        numeric = list(dict.fromkeys(self.numeric))
+        self._features = Features.fit(scan, numeric, self.buckets, self.min_count)
+        self._fitted_for, kind, old_target = None, TARGETS[self.objective], None
+        if self._grown_from is not None:
+            (target, positive, _, _, buckets, min_count, match_case, *_), old = self._grown_from
+            self._features = self._features.extending(
+                old.features,
+                buckets=buckets == self.buckets,
+                categories=min_count >= self.min_count and match_case == self.match_case,
+            )
+            is_same = (target, positive, match_case) == (
+                self.target,
+                self.positive,
+                self.match_case,
+            )
+            old_target = old.target if is_same and isinstance(old.target, kind) else None
+        if old_target is None:
+            self._predicted = kind.fit(scan, self.target, self.positive, source)
+        elif isinstance(old_target, Multiclass):
+            self._predicted = kind.fit(scan, self.target, None, source).extending(old_target)
+        else:
+            self._predicted = old_target
 
     def hold_out(self, data: Any) -> tuple[Joined, Joined | None]:
         return data.split(self.validation)
 
     def collate(self, samples: list[dict[str, np.ndarray]]) -> dict[str, Any]:
         batch = stack_rows(samples, apart="items")
-        ids = self._features.with_crosses(batch["ids"].numpy(), self.crosses, self.cross_rows)
+        crosses = self._schema.crosses
+        ids = self._features.with_crosses(batch["ids"].numpy(), crosses, self.cross_rows)
         batch["ids"] = torch.from_numpy(ids)
         if self.bags:
             items = torch.from_numpy(np.concatenate(batch.pop("items")))
@@ -177,16 +200,17 @@ class Tabular(FileTask):
         return batch
 
     def build_model(self, train_data: object) -> ModelHelper:
-        features, self._built = self._features, self._layout
+        features = self._features
         forward = WideAndDeep(
             columns=len(features.single_columns),
             rows=features.rows,
-            cross_rows=self._built.cross_rows,
+            cross_rows=self.cross_rows * count_blocks(self._schema.crosses),
             embedding=self.embedding,
             hidden=self.hidden,
             dropout=self.dropout,
             outputs=self._predicted.width,
-            linear=self.objective != "binary" and bool(self.numeric),  # binary's names are released
+            linear=self.objective != "binary"
+            and bool(self.numeric),  # released binary models lack it
         )
         ids, bags = torch.zeros(1, forward.columns, dtype=torch.long), torch.arange(len(self.bags))
         inputs = (torch.zeros(1, len(features.numeric)), ids, (bags, bags) if self.bags else None)
@@ -216,39 +240,36 @@ class Tabular(FileTask):
     def encode(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
         return self._outputs(model, batch, encode=True)
 
+    def start_from(self, folder: Path, grow: bool) -> None:
+        if (folder / _SAVED).exists():
+            settings, source = self._read(folder)
+            trained = source.crosses if source.cross_rows == self.cross_rows else []
+            self._crosses = place_crosses(self.crosses, trained)
+            self._grown_from = (settings, source) if grow else None
+            self._fitted_for = None
+
     def matching_rows(self, folder: Path) -> dict[str, Any]:
         if not (folder / _SAVED).exists():
             return {}
-        self._settled_for = self._feature_settings
-        return follow(self._layout, self._read(folder)[1], self.embedding, self.hidden)
-
-    def grow(self, model: nn.Module, train_data: Any, batches: Batches) -> nn.Module:
-        earlier = self._built
-        if earlier == self._layout:
-            return super().grow(model, train_data, batches)
-        # The stage has other columns or categories, so rows must move as in a warm start.
-        grown, values = self.build_model(train_data), Registry.from_module(model)
-        matches = follow(self._layout, earlier, self.embedding, self.hidden)
-        self._settled_for = self._feature_settings
-        for info in (info for info in grown.registry if info.name in values):
-            rows = matches.get(info.name, torch.arange(info.shape[0]))
-            with contextlib.suppress(CheckpointError):  # a layer of another size starts afresh
-                info.set_value(matched(info.full_value(), values[info.name].full_value(), rows))
-        return grown
+        self._fitted_for = self._feature_settings
+        grows, source = self._grown_from is not None, self._read(folder)[1]
+        return match_rows(self._schema, source, copy_unknown=grows)
 
     def save(self, folder: Path) -> None:
-        layout, keys = self._layout, self._features.keys
+        schema, keys = self._schema, self._features.keys
         write_fitted(
             folder / _SAVED,
             settings=self._feature_settings,
             target=[self.objective, attrs.asdict(self._predicted)],
-            crosses=[layout.crosses, layout.cross_rows],
+            crosses=[[cross.columns for cross in schema.crosses], schema.cross_rows],
+            cross_hashes=[[cross.salt, cross.block] for cross in schema.crosses],
+            network=[schema.embedding, schema.has_hidden],
             **attrs.asdict(self._features) | {"keys": None if keys is None else keys.tolist()},
         )
 
-    def _read(self, folder: Path) -> tuple[list[Any], Layout]:
-        """A run's feature settings and layout. Release 0.1.0 did not record its crosses."""
-        settings, numeric, categorical, bags, keys, folds_digits, classes, target, crosses = (
+    def _read(self, folder: Path) -> tuple[list[Any], Schema]:
+        """Return a run's feature settings and schema. What older runs lack is taken from here."""
+        settings, numeric, categorical, bags, keys, folds_digits, classes, target, *rest = (
             read_fitted(
                 folder / _SAVED,
                 *("settings", "numeric", "categorical"),
@@ -257,14 +278,22 @@ class Tabular(FileTask):
                 folds_digits=True,
                 classes=None,
                 target=None,
-                crosses=[list(map(list, self.crosses)), self.cross_rows if self.crosses else 0],
+                crosses=[self.crosses, self.cross_rows],
+                cross_hashes=None,
+                network=[self.embedding, bool(self.hidden)],
             )
         )
+        (groups, cross_rows), hashes, network = rest
+        crosses = place_crosses(groups)
+        if hashes is not None:
+            crosses = [Cross(tuple(g), *own) for g, own in zip(groups, hashes, strict=True)]
         numeric = {name: Numeric(**fields) for name, fields in numeric.items()}
         features = Features(numeric, categorical, bags, keys and np.array(keys), folds_digits)
         objective, fields = target or ["binary", {"classes": classes}]
-        return settings, Layout(features, TARGETS[objective](**fields), settings[0], *crosses)
+        predicted = TARGETS[objective](**fields)
+        return settings, Schema(features, predicted, settings[0], crosses, cross_rows, *network)
 
     def restore(self, folder: Path) -> None:
-        self._settled_for, layout = self._read(folder)
-        self._features, self._predicted = layout.features, layout.target
+        self._fitted_for, schema = self._read(folder)
+        self._features, self._predicted = schema.features, schema.target
+        self._crosses, self._grown_from = schema.crosses, None

@@ -8,7 +8,7 @@ from paramreg.training.checkpoints.catalog import (
     saved_steps,
     set_aside,
 )
-from paramreg.training.checkpoints.contents import load, read_progress
+from paramreg.training.checkpoints.contents import load, open_optimizer, read_progress
 from paramreg.training.checkpoints.saver import Saver, write_final
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "damage",
     "load",
     "newest_sound",
+    "open_optimizer",
     "path_of",
     "read_progress",
     "saved_steps",

@@ -63,6 +63,19 @@ def read_progress(checkpoint: Path) -> Progress:
 def load(checkpoint: Path, optimizer: RegistryOptimizer) -> None:
     """Fill the optimizer and its model. Each rank reads only its own rows."""
     load_weights(optimizer.registry, checkpoint / folder.WEIGHTS)
+    groups, state = open_optimizer(checkpoint)
+    own = optimizer_state(optimizer).tensors
+    params = {info.name: info.param for info in optimizer.registry}
+    for name, fields in state.items():
+        for field, entry in fields.items():
+            if isinstance(entry, LazyTensor):
+                fields[field] = _read_state(entry, own.get(f"{name}/{field}"), params.get(name))
+    by_index = {index: state[name] for index, name in _names(groups).items() if name in state}
+    optimizer.load_state_dict({"state": by_index, "param_groups": groups})
+
+
+def open_optimizer(checkpoint: Path) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
+    """Return the saved ``param_groups``, and each parameter's state by name, without reading it."""
     saved = _read(checkpoint)["optimizer"]
     if "files" in saved:  # format 1
         files = [open_file(checkpoint / Path(name).name)[0] for name in saved["files"]]
@@ -70,14 +83,10 @@ def load(checkpoint: Path, optimizer: RegistryOptimizer) -> None:
     else:
         entries = open_index(checkpoint / catalog.INDEX, "optimizer")
     state: dict[str, dict[str, Any]] = saved["state"]
-    own = optimizer_state(optimizer).tensors
-    params = {info.name: info.param for info in optimizer.registry}
     for key, entry in entries.items():
         name, _, field = key.rpartition("/")
-        state[name][field] = _read_state(entry, own.get(key), params.get(name))
-    groups = saved["param_groups"]
-    by_index = {index: state[name] for index, name in _names(groups).items() if name in state}
-    optimizer.load_state_dict({"state": by_index, "param_groups": groups})
+        state[name][field] = entry
+    return saved["param_groups"], state
 
 
 def _read_state(entry: LazyTensor, own: Tensor | None, param: Tensor | None) -> Tensor:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +12,23 @@ import torch
 
 from paramreg.errors import CheckpointError, ParamregError, TrainingError, list_names
 from paramreg.model.values import skipping_external_files
-from paramreg.optim import RegistryOptimizer, carry_over
+from paramreg.optim import carry_over
 from paramreg.optim.explain import describe
-from paramreg.registry.growth import fresh_values
+from paramreg.optim.growth import inherit_state, weights_in_state
 from paramreg.training import checkpoints, events
 from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.inputs import datasets, streams
 from paramreg.training.inputs.loading import StepData, StepSource
-from paramreg.training.loop import evaluation
+from paramreg.training.loop import evaluation, stage_change
 from paramreg.training.loop.hooks import autocast, evaluating
 from paramreg.training.loop.progress import Progress
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.loop.step import Learner
 from paramreg.training.loop.stopping import Interrupted, StopRequest
 from paramreg.training.models import building, execution
+from paramreg.training.models.growth import describe_growth
+from paramreg.training.models.warm_start import show_sources_to_task
 from paramreg.training.outputs import folder
 from paramreg.training.outputs.log import Reporter, RunLog, json_safe
 from paramreg.training.outputs.monitoring import (
@@ -40,6 +42,9 @@ from paramreg.training.task import Task
 
 # Under loss scaling a half-precision forward pass may occasionally overflow without harm.
 TOLERATED_BAD_LOSSES = 2
+
+# Takes a new optimizer and `steps`, gives it its state, and returns the names whose state is lost.
+InheritState = Callable[..., list[str]]
 
 
 class Run:
@@ -76,17 +81,21 @@ class Run:
                 key="stages",
             )
 
-        datasets.check_fingerprints(recipe.data, self.progress, allow_changed_data, job)
+        datasets.check_fingerprints(self.stage.data, self.progress, allow_changed_data, job)
         self.task = self.stage.task(recipe.task)
         if checkpoint is not None:
             self.task.restore(checkpoint / folder.TASK_FILES)
+        else:
+            show_sources_to_task(recipe.warm_start, self.task)
+        stage_change.warn_of_missing_files(self.stages[self.progress.stage + 1 :], report)
         self._open_data()
         loading = skipping_external_files() if checkpoint else contextlib.nullcontext()
         with streams.rewinding(self.data.train), loading:
-            strategy = building.first_strategy(
+            strategy, origins = building.first_strategy(
                 self.stage, self.task, self.data.train, job, report, resuming=bool(checkpoint)
             )
-        self._set_up_stage(strategy)
+        inherit = functools.partial(inherit_state, origins=origins)
+        self._set_up_stage(strategy, inherit if origins else None)
         if checkpoint is not None:
             checkpoints.load(checkpoint, self.learner.optimizer)
 
@@ -115,11 +124,11 @@ class Run:
 
     def _open_data(self) -> None:
         seed_all("open", self.recipe.seed)
-        self.data = datasets.open_data(self.task, self.recipe.data)
+        self.data = datasets.open_data(self.task, self.stage.data)
         self._count_samples = functools.cache(functools.partial(streams.size_of, self.data.train))
         evaluation.require_eval_data(self.recipe.train, self.data)
 
-    def _set_up_stage(self, strategy: Strategy, earlier: RegistryOptimizer | None = None) -> None:
+    def _set_up_stage(self, strategy: Strategy, inherit: InheritState | None) -> None:
         stage, progress, samples = self.stage, self.progress, self._count_samples
         self.stage_end = progress.stage_first_step + stage.steps(samples)
         later = self.stages[stage.index + 1 :]
@@ -128,11 +137,11 @@ class Run:
 
         registry = strategy.registry
         for other in later:
-            if other.task_settings == stage.task_settings:
+            if not other.changes_model(stage):
                 other.check_policies(registry)  # fail now, and not when that stage starts
         steps = self.stage_end - progress.stage_first_step
         optimizer = stage.make_optimizer(registry, progress.stage_first_update, steps)
-        if earlier is not None and (afresh := carry_over(earlier, optimizer)):
+        if inherit is not None and (afresh := inherit(optimizer, steps=steps)):
             self.report(
                 events.Notice(text=f"The optimizer's state starts afresh for {list_names(afresh)}.")
             )
@@ -157,22 +166,53 @@ class Run:
         )
 
     def _next_stage(self) -> None:
-        learner, progress, before = self.learner, self.progress, self.stage
-        progress.start_next_stage(learner.optimizer.updates)
-        grow = self.stage.task_settings != before.task_settings
-        shapes = {info.name: info.shape for info in learner.strategy.registry}
-        if grow:
-            self.task = self.stage.task(self.task)
+        optimizer, progress, before = self.learner.optimizer, self.progress, self.stage
+        progress.start_next_stage(optimizer.updates)
+        stage, train = self.stage, self.recipe.train
+        grows = stage.changes_model(before)
+        if stage.data != before.data:
+            progress.fingerprints = {}
+            datasets.check_fingerprints(stage.data, progress, False, self.job)
+        if stage.data != before.data or (
+            grows and (train.patience or train.final_weights == "best")
+        ):
+            progress.forget_best()  # it belongs to another model, or to other data
+        if grows:
+            strategy, inherit = self._grow(before)
+        else:
+            if stage.data != before.data:
+                self._open_data()
+            strategy = self._next_strategy(grow=False)
+            inherit = functools.partial(carry_over, optimizer)
+        self._set_up_stage(strategy, inherit)
+
+    def _grow(self, before: StageRecipe) -> tuple[Strategy, InheritState]:
+        optimizer = self.learner.optimizer
+        shapes = {info.name: info.shape for info in optimizer.registry}
+        values = {} if type(self.task).grow is Task.grow else weights_in_state(optimizer)
+        with stage_change.next_task(self.task, before, self.stage, self.job) as (task, growth):
+            self.task = task
             self._open_data()
-            if self.recipe.train.patience or self.recipe.train.final_weights == "best":
-                progress.forget_best()  # it belongs to the previous model
+            strategy = self._next_strategy(grow=True)
+        index_maps = growth.maps_for(strategy.registry, shapes)
+        if type(task).grow is Task.grow and (
+            text := describe_growth(index_maps, shapes, strategy.registry)
+        ):
+            self.report(events.Notice(text=text))
+        return strategy, functools.partial(
+            carry_over, optimizer, index_maps=index_maps, values=values
+        )
+
+    def _next_strategy(self, *, grow: bool) -> Strategy:
         with streams.rewinding(self.data.train):
-            strategy = building.next_strategy(
-                learner.strategy, self.stage, self.task, self.data.train, self.report, grow=grow
+            return building.next_strategy(
+                self.learner.strategy,
+                self.stage,
+                self.task,
+                self.data.train,
+                self.report,
+                grow=grow,
             )
-        if type(self.task).grow is Task.grow and (fresh := fresh_values(shapes, strategy.registry)):
-            self.report(events.Notice(text=f"Reshaped, so starting afresh: {fresh}."))
-        self._set_up_stage(strategy, learner.optimizer)
 
     def _train_stage(self) -> None:
         stage, progress, registry = self.stage, self.progress, self.learner.optimizer.registry

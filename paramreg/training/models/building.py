@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from paramreg.optim.explain import describe
+from paramreg.optim.growth import Origin
 from paramreg.registry import ParamInfo, Registry
-from paramreg.registry.growth import inherit_values
 from paramreg.registry.tensors import HALF_DTYPES
 from paramreg.training import events
 from paramreg.training.distributed.ddp import Replicated
@@ -22,6 +22,7 @@ from paramreg.training.distributed.units import unit_names
 from paramreg.training.loop.hooks import checked_model
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.models import memory
+from paramreg.training.models.growth import inherit_values
 from paramreg.training.models.warm_start import selected, warm_start
 from paramreg.training.recipe import StageRecipe
 from paramreg.training.settings import Precision
@@ -123,18 +124,20 @@ def first_strategy(
     report: Callable[[events.Event], None],
     *,
     resuming: bool,
-) -> Strategy:
-    """Build the model that a run starts or resumes with, and return the strategy that holds it."""
+) -> tuple[Strategy, dict[str, Origin]]:
+    """Build the model that a run starts or resumes with.
+
+    Returns the strategy that holds it, and the origin of each parameter that a warm start loaded.
+    """
     sources = () if resuming else stage.recipe.warm_start
     if stage.recipe.train.strategy != "fsdp" or job.world_size == 1:
         model = _build_checked(stage, task, train_data, job.device, 1, contextlib.nullcontext)
-        warm_start(Registry.from_module(model), sources, task, report)
-        return _replicate(stage, model, job)
+        origins = warm_start(Registry.from_module(model), sources, task, report)
+        return _replicate(stage, model, job), origins
     sharded = _sharded_build(stage, job, report)
     model = _build_checked(stage, task, train_data, job.device, sharded.shards, sharded.recording)
     strategy = sharded.shard(model, functools.partial(_cast_to_train, stage))
-    warm_start(strategy.registry, sources, task, report)
-    return strategy
+    return strategy, warm_start(strategy.registry, sources, task, report)
 
 
 def next_strategy(
@@ -158,7 +161,7 @@ def next_strategy(
         with sharded.recording():
             model = checked_model(task.build_model(train_data), task, "build_model")
         grown = sharded.shard(model, cast_model)
-        inherit_values(grown.registry, earlier.registry)
+        inherit_values(task, grown.registry, earlier.registry)
         return grown
 
     earlier.unwrap()

@@ -1,21 +1,22 @@
-"""Give a new model initial values from weight files and earlier runs."""
+"""Initializes a new model from weight files and earlier runs."""
 
+import functools
 import glob
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from paramreg.errors import CheckpointError, ConfigError
+from paramreg.errors import CheckpointError, ConfigError, list_names
+from paramreg.optim.growth import Origin, saved_families
 from paramreg.registry import ParamInfo, Registry, Selector
-from paramreg.registry.matching import Matches, matched
-from paramreg.registry.tensors import local
-from paramreg.shards import from_rows, is_row_sharded, rows_of
+from paramreg.registry.index_map import IndexMap, Matches, ShapeMismatch
 from paramreg.training import checkpoints, events
+from paramreg.training.models.growth import describe_new, inherit_value
 from paramreg.training.outputs import folder
 from paramreg.training.settings import WarmStart
 from paramreg.training.task import Task
 from paramreg.weights import load_weights
 from paramreg.weights.sources import WeightSource, map_key
+from paramreg.weights.tensor_files import LazyTensor
 
 
 def selected(registry: Registry, selector: Selector, key: str) -> Registry:
@@ -28,53 +29,126 @@ def selected(registry: Registry, selector: Selector, key: str) -> Registry:
     return chosen
 
 
+def show_sources_to_task(sources: Sequence[WarmStart], task: Task) -> None:
+    """Call ``task.start_from`` for each source that has a task's files."""
+    for index, start in enumerate(sources if type(task).start_from is not Task.start_from else ()):
+        if files := _task_files(_path_of(start, index)):
+            task.start_from(files, start.grow)
+
+
 def warm_start(
     registry: Registry,
     sources: Sequence[WarmStart],
     task: Task,
     report: Callable[[events.Event], None],
-) -> None:
-    """Load the sources in order. An unfinished run gives its newest checkpoint's weights."""
+) -> dict[str, Origin]:
+    """Load the sources in order. Return the origin of each loaded parameter, for the optimizer."""
+    origins = {}
     for index, start in enumerate(sources):
         chosen = selected(registry, start.select or Selector(), f"warm_start[{index}].select")
-        source = start.source
-        if source.is_dir() and not (source / folder.RESULT).exists():
-            newest, _ = checkpoints.newest_sound(source)
-            source = newest or source
+        path = _path_of(start, index)
         try:
-            matches = _matches(task, source, chosen)
-            others = chosen.select(exclude=[glob.escape(info.name) for info in matches] or None)
-            load_weights(others, source, prefixes=start.prefixes)
-            for info, indices in matches.items():
-                _load_matched(
-                    info, WeightSource(source), map_key(info.name, start.prefixes), indices
-                )
-                rows = indices[0] if isinstance(indices, tuple) else indices
-                if fresh := int((rows < 0).sum()):
-                    text = f"{fresh:,} of the {len(rows):,} rows of {info.name!r} start fresh."
-                    report(events.Notice(text=f"warm_start[{index}]: {text}"))
+            index_maps, notes = _load_values(chosen, path, start, task)
+            origins |= _origins(index_maps, path, start)
         except CheckpointError as error:
             key = f"warm_start[{index}].source"
             raise CheckpointError(f"warm_start[{index}]: {error}", key=key) from None
+        for note in notes:
+            report(events.Notice(text=f"warm_start[{index}]: {note}"))
+    return origins
 
 
-def _matches(task: Task, source: Path, chosen: Registry) -> dict[ParamInfo, Matches]:
-    """Ask the task which of the source's rows are which, if the source has a task's files."""
-    files = (source if source.is_dir() else source.parent) / folder.TASK_FILES
-    by_name = task.matching_rows(files) if source.exists() and files.is_dir() else {}
-    return {chosen[name]: matches for name, matches in by_name.items() if name in chosen}
+def _path_of(start: WarmStart, index: int) -> Path:
+    """Return what to read. A run gives its newest checkpoint, unless its final weights will do."""
+    path = start.source
+    if path.is_dir() and (start.optimizer_state or not (path / folder.RESULT).exists()):
+        path = checkpoints.newest_sound(path)[0] or path
+    if start.optimizer_state and path.exists() and not (path / checkpoints.MANIFEST).exists():
+        raise CheckpointError(
+            f"warm_start[{index}]: optimizer_state needs a checkpoint, or a run folder that has "
+            f"one, and {path} is neither. Name one, or set optimizer_state to false.",
+            key=f"warm_start[{index}].optimizer_state",
+        )
+    return path
 
 
-def _load_matched(info: ParamInfo, source: WeightSource, key: str, matches: Matches) -> None:
-    if source.find(key) is None:
-        raise CheckpointError(source.mismatch(info.name, key, info.shape, hint=True))
-    rows, *others = matches if isinstance(matches, tuple) else (matches,)
-    ours: Any = info.full_value()
-    mesh = ours.device_mesh if is_row_sharded(ours) else None
-    if mesh is not None:
-        rows = rows[rows_of(len(ours), mesh)]
+def _task_files(path: Path) -> Path | None:
+    files = (path if path.is_dir() else path.parent) / folder.TASK_FILES
+    return files if path.exists() and files.is_dir() else None
+
+
+def _keys(info: ParamInfo, start: WarmStart) -> list[str]:
+    return [map_key(key, start.prefixes) for key in (info.name, *info.keys)]
+
+
+def _load_values(
+    chosen: Registry, path: Path, start: WarmStart, task: Task
+) -> tuple[dict[ParamInfo, IndexMap], list[str]]:
+    """Return where the source's elements went, and what to tell the user about new ones."""
+    files = _task_files(path)
+    by_name = task.matching_rows(files) if files else {}
+    matches = {chosen[name]: own for name, own in by_name.items() if name in chosen}
+    moved, absent = (
+        _find_changes(chosen, path, start, matches) if matches or start.grow else ({}, [])
+    )
+    others = chosen.select(exclude=[glob.escape(info.name) for info in (*moved, *absent)] or None)
     try:
-        value = matched(local(ours).cpu(), source.read(key), (rows, *others))
+        load_weights(others, path, prefixes=start.prefixes)
     except CheckpointError as error:
-        raise CheckpointError(f"{info.name!r} cannot be loaded: {error}") from None
-    info.set_value(value if mesh is None else from_rows(value, len(ours), mesh))
+        advice = " If the model has grown, set grow: true." * ("has shape" in str(error))
+        raise CheckpointError(f"{error}{advice}") from None
+    for info, (old, index_map) in moved.items():
+        inherit_value(info, old, index_map)
+
+    index_maps = {info: IndexMap.between(info.shape, info.shape) for info in others}
+    index_maps |= {info: index_map for info, (_, index_map) in moved.items()}
+    by_name = {info.name: index_map for info, (_, index_map) in moved.items()}
+    if start.grow:
+        notes = [f"The model has grown: {gained}."] if (gained := describe_new(by_name)) else []
+    else:
+        notes = [
+            f"{new:,} of the {each.shape[0]:,} rows of {name!r} start fresh."
+            for name, each in by_name.items()
+            if (new := each.count_new(0))
+        ]
+    if absent:
+        notes.append(f"The source lacks {list_names(i.name for i in absent)}, which start fresh.")
+    return index_maps, notes
+
+
+def _find_changes(
+    chosen: Registry, path: Path, start: WarmStart, matches: Mapping[ParamInfo, Matches]
+) -> tuple[dict[ParamInfo, tuple[LazyTensor, IndexMap]], list[ParamInfo]]:
+    """Return the parameters whose elements have moved, and those that growing has added."""
+    source, moved, absent, problems = WeightSource(path), {}, [], []
+    for info in chosen if start.grow else matches:
+        key = next(filter(source.find, _keys(info, start)), None)
+        if key is None or (old := source.find(key)) is None:
+            absent.append(info)
+            continue
+        try:
+            index_map = IndexMap.between(old.shape, info.shape, matches.get(info), grow=start.grow)
+        except ShapeMismatch as error:
+            problems.append(
+                f"{info.name!r} has shape {tuple(info.shape)} in the model and {old.shape} in the "
+                f"source. {error}"
+            )
+            continue
+        if not index_map.is_identity:
+            read = functools.partial(source.read, key)
+            moved[info] = LazyTensor(old.shape, read, old.read_rows and read), index_map
+    if problems:
+        raise CheckpointError("\n  ".join(["Nothing was loaded:", *problems]))
+    # If no name is found, the prefixes are wrong. Loading then reports that with suggestions.
+    return moved, absent if start.grow and len(absent) < len(chosen) else []
+
+
+def _origins(
+    index_maps: Mapping[ParamInfo, IndexMap], path: Path, start: WarmStart
+) -> dict[str, Origin]:
+    groups, states = checkpoints.open_optimizer(path) if start.optimizer_state else ([], {})
+    families, origins = saved_families(groups), {}
+    for info, index_map in index_maps.items():
+        key = next((key for key in _keys(info, start) if key in states), "")
+        origins[info.name] = Origin(index_map, families.get(key), states.get(key, {}))
+    return origins
