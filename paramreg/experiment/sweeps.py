@@ -21,7 +21,9 @@ from paramreg.errors import (
     suggest,
 )
 from paramreg.experiment import runs
+from paramreg.experiment.nodes import Place
 from paramreg.experiment.plain import differences, show, to_yaml
+from paramreg.experiment.reader import parse_yaml
 from paramreg.experiment.sections import Config, ConfigFile
 from paramreg.experiment.spaces import Range, parse_range
 from paramreg.training import Interrupted, StopTraining, events
@@ -245,7 +247,7 @@ class Sweep:
         if first is None:
             self._study.set_user_attr("settings", now)
             return
-        changed = differences(first, now)
+        changed = differences(self._with_new_defaults(first), now)
         if ranges := {key: pair for key, pair in changed.items() if key.startswith("ranges.")}:
             changed = {key.removeprefix("ranges."): pair for key, pair in ranges.items()}
         harmless = (HARMLESS_CHANGES | {"python_path"}) - {"train.eval_every", "train.patience"}
@@ -259,6 +261,13 @@ class Sweep:
                 f"Cannot resume, since the sweep in {self.out} was started with other settings:\n"
                 f"{''.join(lines)}Undo that, or give --out another folder."
             )
+
+    def _with_new_defaults(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Resolve stored settings again, since a later release may have added some."""
+        sections = {name: value for name, value in stored.items() if name != "ranges"}
+        document = parse_yaml(to_yaml(sections), Place(str(self.out / STUDY), self.out))
+        config = ConfigFile(document, self._config.folders).build(())
+        return {"ranges": stored["ranges"], **config.resolved}
 
     def _has_begun(self) -> bool:
         """Whether any trial has trained far enough to leave something worth keeping."""

@@ -1,12 +1,9 @@
 """Sparse gradients, kept in compact form on a table's record until the optimizer's step."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from paramreg.registry import ParamInfo
 
 
 class RowGradient(NamedTuple):
@@ -60,13 +57,13 @@ class WaitingRows(list[RowGradient]):
         return WaitingRows, ()
 
 
-def fold_row_gradients(info: "ParamInfo") -> None:
-    """Add the row gradients to ``info.param.grad``, which stays sparse unless it was dense."""
-    if info.row_gradients:
-        total = info.param.grad
-        for rows in info.row_gradients:
-            sparse = rows.to_sparse(info.param)
+def fold_row_gradients(param: Tensor, waiting: list[RowGradient]) -> None:
+    """Add the row gradients to ``param.grad``, which stays sparse unless it was dense."""
+    if waiting:
+        total = param.grad
+        for rows in waiting:
+            sparse = rows.to_sparse(param)
             total = sparse if total is None else total + sparse
         assert total is not None
-        info.param.grad = total.coalesce() if total.is_sparse else total
-        info.row_gradients.clear()
+        param.grad = total.coalesce() if total.is_sparse else total
+        waiting.clear()

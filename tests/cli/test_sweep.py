@@ -143,3 +143,14 @@ def test_a_signal_during_a_trials_last_evaluation_stops_the_sweep(project, monke
     assert [state for _, state, _ in trials_of("sweep")] == ["COMPLETE"]
     assert paramreg(*sweep, "--resume").status == 0
     assert len(trials_of("sweep")) == 2
+
+
+def test_a_sweep_resumes_after_a_release_has_added_a_setting(project):
+    sweep = ["sweep", "line.yaml", "train.steps=1", "task.width=choice(2,3)", "--out", "sweep"]
+    paramreg(*sweep, "--trials", 1)
+    study = optuna.load_study(study_name=None, storage="sqlite:///sweep/study.db")
+    settings = study.user_attrs["settings"]
+    del settings["task"]["label"], settings["optimizer"]["state_bits"]
+    study.set_user_attr("settings", settings)
+    assert 'task.label: was "y", now "z"' in refusal(*sweep, "--resume", "task.label=z")
+    assert paramreg(*sweep, "--resume").status == 0

@@ -72,7 +72,7 @@ def sync_computed(computed: Sequence[ParamInfo]) -> None:
 
 def gradient_layout(info: ParamInfo) -> int:
     """Return ``NO_GRADIENT``, ``DENSE``, or the number of distinct rows of a sparse gradient."""
-    fold_row_gradients(info)
+    fold_row_gradients(info.param, info.row_gradients)
     grad = info.param.grad
     if grad is None:
         return NO_GRADIENT
