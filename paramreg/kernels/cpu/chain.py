@@ -1,4 +1,4 @@
-"""Running several kernels within one task, while a small tensor is still in the cache."""
+"""Running several kernels within one task, while a small tensor is still in the CPU cache."""
 
 import functools
 from collections.abc import Sequence

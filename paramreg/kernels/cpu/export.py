@@ -1,4 +1,4 @@
-"""The compiled loop of ``kernels.headers``: ask torch to describe each tensor of a list."""
+"""The compiled loop of ``kernels.headers``, which asks torch to describe each tensor of a list."""
 
 from paramreg.kernels.cpu.primitives import call_c, int64_at, prefetch
 
@@ -7,15 +7,16 @@ _OBJECT_HEAD = object.__basicsize__
 
 
 def export_each(arguments: int, count: int) -> None:
-    """Fill a row of (address, dtype, layout) for each, or stop at the first that fails."""
+    """Fill a row of (address, dtype, layout) for each tensor. Stop at the first that fails."""
     given = int64_at(arguments)
     export, get_item, tensors, none = given[0], given[1], given[2], given[3]
-    # A DLTensor's words: data, device, ndim and dtype, shape, strides, byte offset.
+    # A DLTensor, as int64 values: data, device, ndim and dtype, shape, strides, byte offset.
     headers, exported = int64_at(given[4]), int64_at(given[5])
     for i in range(count):
         prefetch(call_c(get_item, tensors, min(i + 2 * _AHEAD, count - 1)))
         upcoming = call_c(get_item, tensors, min(i + _AHEAD, count - 1))
-        if upcoming != none:  # its first field points to the C++ object; as a hint, it may be wrong
+        # The first field should point to the C++ object. If not, the prefetch is harmless.
+        if upcoming != none:
             for line in range(0, 256, 64):
                 prefetch(int64_at(upcoming + _OBJECT_HEAD)[0] + line)
         tensor = call_c(get_item, tensors, i)

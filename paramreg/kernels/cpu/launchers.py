@@ -1,21 +1,21 @@
-"""The numba backend's two kinds of launcher."""
+"""The numba backend's launchers, which split a kernel's work into tasks and run them."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from paramreg.kernels.cpu.chain import chained
-from paramreg.kernels.cpu.compiler import compile_module
-from paramreg.kernels.cpu.dense import dense_source
-from paramreg.kernels.cpu.lowering import ANY_WIDTH, LONG_ROWS, ROWS_PER_BAND
+from paramreg.kernels.cpu.compiler import Target, compile_module, host_target
+from paramreg.kernels.cpu.dense import DenseWriter
 from paramreg.kernels.cpu.sort import sort_kernel, sort_tasks
-from paramreg.kernels.cpu.spans import LONG_SPAN, has_blocks
+from paramreg.kernels.cpu.task import ROWS_PER_BAND
 from paramreg.kernels.cpu.threads import Calls, run_calls
-from paramreg.kernels.cpu.touched_rows import rows_source
+from paramreg.kernels.cpu.touched_rows import TouchedRowsWriter
+from paramreg.kernels.cpu.writer import ANY_WIDTH, KernelWriter
 from paramreg.kernels.kernel import Buffer, Kernel
 from paramreg.kernels.launcher import Operands, SparseGradient, StepInputs
 from paramreg.kernels.stages import Stages
@@ -28,40 +28,39 @@ _TENSOR, _ALONE = 0, 3  # in a task's row
 
 
 @functools.cache
-def _address(write: Callable[..., str], kernel: Kernel, grad_dtype: torch.dtype, width: int) -> int:
-    return compile_module(write(kernel, grad_dtype, width))
+def _address(
+    writer: type[KernelWriter], kernel: Kernel, grad_dtype: torch.dtype, width: int, target: Target
+) -> int:
+    return compile_module(writer(kernel, grad_dtype, width, target).source(), target)
 
 
 class CpuLauncher(TableLauncher):
-    """Dense gradients."""
+    """Updates parameters with dense gradients."""
 
-    _write = staticmethod(dense_source)
+    _writer: type[KernelWriter] = DenseWriter
     _widest_unrolled_row = 0  # each width up to this gets a kernel of its own
 
     def __init__(self, stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype):
         super().__init__(stages, operands, grad_dtype)
         self._sizes = self.table[:, : field("first_index")].prod(1)
         self._all_tasks: dict[Kernel, np.ndarray] = {}
-        self._tensors_by_width: dict[Kernel, dict[int, np.ndarray]] = {}
+        widths = self.table[:, field("width")]
+        widths = np.where(widths <= self._widest_unrolled_row, widths, ANY_WIDTH)
+        # For each width that kernels are compiled for, which tensors use that code.
+        self._tensors_by_width = {width: widths == width for width in set(widths.tolist())}
+        self._target = host_target()
         for kernel in stages.kernels:
-            for width in self._by_width(kernel):
-                _address(self._write, kernel, grad_dtype, width)
+            for width in self._tensors_by_width:
+                self._address_of(kernel, width)
 
-    def _by_width(self, kernel: Kernel) -> dict[int, np.ndarray]:
-        """Each width that the kernel is compiled for, and which tensors use that code."""
-        if kernel not in self._tensors_by_width:
-            widths = self.table[:, field("width")]
-            is_long = (widths >= LONG_SPAN) & has_blocks(kernel.nodes)
-            unfixed = np.where(is_long, LONG_ROWS, ANY_WIDTH)
-            widths = np.where(widths <= self._widest_unrolled_row, widths, unfixed)
-            self._tensors_by_width[kernel] = {w: widths == w for w in set(widths.tolist())}
-        return self._tensors_by_width[kernel]
+    def _address_of(self, kernel: Kernel, width: int) -> int:
+        return _address(self._writer, kernel, self.grad_dtype, width, self._target)
 
     def run(self, kernel: Kernel, inputs: StepInputs) -> None:
         self._run(kernel, inputs, self.working_on(inputs))
 
     def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
-        """A tensor that is one task runs all its kernels at once, while it is in the cache."""
+        """A tensor that fits in one task runs all the kernels at once, while it is in the cache."""
         working = self.working_on(inputs)
         if len(kernels) > 1 and all(k.over == Per.ELEMENT and not k.by_rows for k in kernels):
             small = working & (self._sizes > 0) & (self._sizes <= _ELEMENTS_PER_TASK)
@@ -75,7 +74,7 @@ class CpuLauncher(TableLauncher):
     def _run(self, kernel: Kernel, inputs: StepInputs, working: np.ndarray) -> None:
         bands = {buffer: self._sums_by_band(buffer, inputs) for buffer in kernel.column_sums}
         tasks = self._tasks(kernel, working)
-        by_width = self._by_width(kernel)
+        by_width = self._tensors_by_width
         work = []
         for width, uses_it in by_width.items():
             part = tasks if len(by_width) == 1 else tasks[uses_it[tasks[:, _TENSOR]]]
@@ -99,13 +98,13 @@ class CpuLauncher(TableLauncher):
         return tensors
 
     def _tasks(self, kernel: Kernel, working: np.ndarray) -> np.ndarray:
-        """The tasks of these tensors. How a tensor is cut never depends on the others."""
+        """Return the tasks of these tensors. How a tensor is split never depends on the others."""
         if kernel not in self._all_tasks:
-            self._all_tasks[kernel] = _marked(self._cut(kernel))
+            self._all_tasks[kernel] = _with_alone_flags(self._split(kernel))
         tasks = self._all_tasks[kernel]
         return tasks if working.all() else tasks[working[tasks[:, _TENSOR]]]
 
-    def _cut(self, kernel: Kernel) -> np.ndarray:
+    def _split(self, kernel: Kernel) -> np.ndarray:
         counts = self.counts(kernel)
         _, height, width = self.table[:, : field("first_index")].clip(1).T
         if not kernel.column_sums:
@@ -130,15 +129,15 @@ class CpuLauncher(TableLauncher):
         arguments = np.array(
             [*(array.ctypes.data for array in arrays), *widths, factor, 0], np.int64
         )
-        address = _address(self._write, kernel, self.grad_dtype, width)
+        address = self._address_of(kernel, width)
         return Calls(address, arguments, len(tasks), self._elements(), arrays)
 
     def _elements(self) -> int:
         return int(self._sizes @ self.present)
 
 
-def _marked(tasks: np.ndarray) -> np.ndarray:
-    """Add to each task whether it is its tensor's only one."""
+def _with_alone_flags(tasks: np.ndarray) -> np.ndarray:
+    """Add a column that says whether each task is the only one of its tensor."""
     owners = tasks[:, _TENSOR]
     return np.ascontiguousarray(np.column_stack([tasks, np.bincount(owners)[owners] == 1]))
 
@@ -146,7 +145,7 @@ def _marked(tasks: np.ndarray) -> np.ndarray:
 def _combine_partials(
     kernel: Kernel, totals: np.ndarray, working: np.ndarray, work: Sequence[Calls]
 ) -> None:
-    """Tasks' results are combined in their order, so the number of threads makes no difference."""
+    """Combine the tasks' totals in a fixed order, so that the thread count changes no bit."""
     unfinished = working.copy()
     for tasks, *_ in (calls.kept for calls in work):
         unfinished[tasks[tasks[:, _ALONE] == 1, _TENSOR]] = False
@@ -161,16 +160,16 @@ def _combine_partials(
 
 
 class CpuRowLauncher(CpuLauncher):
-    """Sparse gradients: each row is summed and updated in one visit, and never written out."""
+    """Updates parameters with sparse gradients, without building the summed gradient in memory."""
 
-    _write = staticmethod(rows_source)
+    _writer = TouchedRowsWriter
     _widest_unrolled_row = 256
 
     def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
         TableLauncher.run_in_turn(self, kernels, inputs)
 
     def _tasks(self, kernel: Kernel, working: np.ndarray) -> np.ndarray:
-        return _marked(
+        return _with_alone_flags(
             split_into_tasks(self.table[:, field("entries")] * working, _ENTRIES_PER_TASK)
         )
 

@@ -1,4 +1,4 @@
-"""What the compiled helpers need and numba does not offer: raw pointers, calls, prefetching."""
+"""Intrinsics that the compiled helpers need and numba lacks: pointers, calls and prefetching."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _INT32, _INT64 = ir.IntType(32), ir.IntType(64)
 
 @intrinsic
 def int64_at(typing_context: Any, address: Any) -> Any:
-    """A pointer to the int64 at ``address``."""
+    """Return a pointer to the int64 at ``address``."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], _INT64.as_pointer())
@@ -23,7 +23,7 @@ def int64_at(typing_context: Any, address: Any) -> Any:
 
 @intrinsic
 def prefetch(typing_context: Any, address: Any) -> Any:
-    """Ask for a cache line that will soon be needed. No address can fault."""
+    """Ask for a cache line that will soon be needed. This is safe for any address."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
@@ -59,7 +59,7 @@ def call_kernel(typing_context: Any, address: Any, arguments: Any, task: Any) ->
 
 @intrinsic
 def call_c(typing_context: Any, address: Any, first: Any, second: Any) -> Any:
-    """Call a C function of two words. If it returns an int, only the low 32 bits count."""
+    """Call a C function of two 64-bit arguments. If it returns an int, use the low 32 bits."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(_INT64, [_INT64, _INT64])

@@ -1,4 +1,4 @@
-"""Ordering a sparse gradient's entries by row, so that a kernel meets each row once."""
+"""Ordering a sparse gradient's entries by row, so that a kernel visits each row once."""
 
 import functools
 from typing import Any
@@ -14,10 +14,10 @@ _MOST_DIGIT_BITS = 11
 
 
 def sort_tasks(indices: int, order: int, count: int, rows: int) -> list[tuple[int, ...]]:
-    """The arguments of the tasks that sort one table's ``count`` indices into ``order``.
+    """Return the arguments of the tasks that sort one table's ``count`` indices into ``order``.
 
     A long list is split by the rows' lowest bits, so that one table keeps many threads busy. The
-    last number of a task comes back as 1 if an index is out of range.
+    last argument of a task is set to 1 if an index is out of range.
     """
     part_bits = min((count // _ENTRIES_PER_PART).bit_length(), _MOST_PART_BITS)
     row_bits = max(rows - 1, 0).bit_length()
@@ -73,4 +73,4 @@ def _sort_part(arguments: int, task: int) -> None:
     if passes % 2 == 0:
         for i in range(size):
             target[i] = spare[i]
-    spare[0] = 0  # numba frees an array after its last mention, whatever still points into it
+    spare[0] = 0  # numba frees an array after its last use, even if pointers into it remain

@@ -38,8 +38,8 @@ class Calls(NamedTuple):
     kernel: int
     arguments: np.ndarray
     tasks: int
-    elements: int  # roughly, to judge whether threads pay
-    kept: Sequence[Any] = ()  # what the arguments point to
+    elements: int  # an estimate, to decide whether threads are worth starting
+    kept: Sequence[Any] = ()  # keeps alive what the arguments point to
 
 
 def run_calls(work: Sequence[Calls]) -> None:
@@ -63,7 +63,8 @@ def run_calls(work: Sequence[Calls]) -> None:
 def _take_turns(first_thread: int, end_thread: int, table: int) -> None:
     """Claim tasks a few at a time, so that no thread waits long for a slower one.
 
-    A row of the table is a kernel, arguments, tasks, tasks a thread, and tasks claimed so far.
+    A row of the table holds a kernel, its arguments, and three counts of tasks: in all, for each
+    thread, and claimed so far.
     """
     row = int64_at(table)
     while row[0]:
@@ -83,7 +84,7 @@ def _compiled() -> Any:
 
 @functools.cache
 def _parallel_for() -> Callable[..., int] | None:
-    """``torch_parallel_for`` of torch's stable C interface: (begin, end, grain, function, data)."""
+    """Return ``torch_parallel_for(begin, end, grain, function, data)`` of torch's stable C API."""
     on_windows = Path(torch.__file__).parent / "lib" / "torch_cpu.dll"
     # Elsewhere, a library is searched together with those that it depends on.
     library = ctypes.CDLL(str(on_windows if os.name == "nt" else torch._C.__file__))
