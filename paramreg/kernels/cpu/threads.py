@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from paramreg import torch_private
 from paramreg.kernels.cpu.compiler import compile_function
 from paramreg.kernels.cpu.primitives import call_kernel, fetch_and_add, int64_at
 
@@ -87,7 +88,7 @@ def _parallel_for() -> Callable[..., int] | None:
     """Return ``torch_parallel_for(begin, end, grain, function, data)`` of torch's stable C API."""
     on_windows = Path(torch.__file__).parent / "lib" / "torch_cpu.dll"
     # Elsewhere, a library is searched together with those that it depends on.
-    library = ctypes.CDLL(str(on_windows if os.name == "nt" else torch._C.__file__))
+    library = ctypes.CDLL(str(on_windows if os.name == "nt" else torch_private.extension_path()))
     function = getattr(library, "torch_parallel_for", None)
     if function is not None:
         function.argtypes, function.restype = [ctypes.c_int64] * 5, ctypes.c_int32
