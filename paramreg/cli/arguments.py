@@ -131,6 +131,10 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     _add_path(export, "run", "RUN", "a run folder")
     _add_path(export, "--out", "FOLDER", "a new or empty folder", required=True)
     export.add_argument("--merge", action="store_true", help="merge an adapter into the model")
+    _add_path(export, "--data", "FILE", "samples to trace your own task with (default: the run's)")
+    export.add_argument("--device", default="cpu", help="where to load the model (default: cpu)")
+    for inference in (evaluate, predict, encode):
+        inference.add_argument("--device", help="such as cpu or cuda:1 (default: train.device)")
 
     report = command("report", "report:report", "compare runs on one HTML page, or in a table")
     _add_path(report, "runs", "RUN", "run folders, finished or not, or a sweep's folder", nargs="+")

@@ -17,8 +17,8 @@ from paramreg.training.outputs import folder
 _FORMAT_BY_SUFFIX = {".csv": "csv", ".jsonl": "jsonl"}
 
 
-def evaluate(run: Path, data: Path | None) -> None:
-    with _trained(run) as trained:
+def evaluate(run: Path, data: Path | None, device: str | None = None) -> None:
+    with _trained(run, device) as trained:
         try:
             metrics = trained.evaluate(data)
         except DataError as error:
@@ -31,10 +31,15 @@ def evaluate(run: Path, data: Path | None) -> None:
 
 
 def predict(
-    run: Path, data: Path, out: Path | None, file_format: str | None, keep: Sequence[str] = ()
+    run: Path,
+    data: Path,
+    out: Path | None,
+    file_format: str | None,
+    keep: Sequence[str] = (),
+    device: str | None = None,
 ) -> None:
     _require_one_process()
-    with _trained(run) as trained:
+    with _trained(run, device) as trained:
         records = trained.predict(data)
         if keep:
             records = _with_kept(records, data, keep)
@@ -69,28 +74,30 @@ def _with_kept(
         yield {f"input_{key}" if key in record else key: cells[key] for key in cells} | record
 
 
-def encode(run: Path, data: Path, out: Path) -> None:
+def encode(run: Path, data: Path, out: Path, device: str | None = None) -> None:
     _require_one_process()
-    with _trained(run) as trained:
+    with _trained(run, device) as trained:
         rows, batches = trained.encode(data)
         with outputs.writing(out, data) as path, path.open("wb") as file:
             shape = outputs.write_npy(rows, batches, file)
     complain(f"Wrote a float32 array of shape {shape} to {out}")
 
 
-def export(run: Path, out: Path, merge: bool) -> None:
+def export(
+    run: Path, out: Path, merge: bool, data: Path | None = None, device: str = "cpu"
+) -> None:
     _require_one_process()
-    with outputs.new_folder(out) as path, _trained(run) as trained:
-        trained.task.export(trained.model, path, merge)
+    with outputs.new_folder(out) as path, _trained(run, device) as trained:
+        trained.export(path, merge=merge, data=data)
     complain(f"Wrote {out}")
 
 
 @contextlib.contextmanager
-def _trained(run: Path) -> Iterator[TrainedModel]:
+def _trained(run: Path, device: str | None) -> Iterator[TrainedModel]:
     is_checkpoint = (run / checkpoints.MANIFEST).exists()
     experiment = load_experiment(runs.config_of(run.resolve().parents[1] if is_checkpoint else run))
     with experiment.locating_errors():
-        trained = experiment.trainer().load(run)
+        trained = experiment.trainer().load(run, device=device)
         if not (run / folder.WEIGHTS).exists() and ranks.rank() == 0:
             complain(
                 f"warning: {run} is unfinished. Using its checkpoint of step {trained.step:,}."

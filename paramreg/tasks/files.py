@@ -1,12 +1,16 @@
 """The base class of the built-in tasks."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
+from torch import nn
 
-from paramreg.training import Task
+from paramreg.tasks import standalone
+from paramreg.training import Task, export_program
+from paramreg.training.inputs.loading import to_device
 
 
 class FileTask(Task):
@@ -31,6 +35,22 @@ class FileTask(Task):
 
     def combined_dataset(self, paths: Sequence[Path], split: str) -> Any:
         raise NotImplementedError
+
+    def _export_with_script(
+        self,
+        name: str,
+        model: nn.Module,
+        examples: Sequence[tuple[Any, ...]],
+        folder: Path,
+        **settings: Any,
+    ) -> None:
+        """Write the program, what the task saved, and the script ``name`` with its ``settings``."""
+        self.save(folder)
+        device = next(model.parameters()).device
+        export_program(model, to_device(examples, device), folder / "model.pt2")
+        (folder / "predict.py").write_text(standalone.script(name), encoding="utf-8")
+        if settings:
+            (folder / "settings.json").write_text(json.dumps(settings), encoding="utf-8")
 
     def _without_file(self) -> Any:
         """Return built-in training data, or raise a ``DataError`` that says how to get data."""

@@ -14,6 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from paramreg.data.corpus import Corpus, code_points
+from paramreg.data.joined import Joined
+from paramreg.data.prompts import Conversation, Exchange, Passage, Prompts, Sample
+from paramreg.data.text_formats import BadLine
+from paramreg.data.tokens import pad_rows
 from paramreg.errors import ConfigError, DataError, list_names
 from paramreg.model import ModelHelper, brew
 from paramreg.registry.init import Normal
@@ -25,6 +29,7 @@ _SAVED = "language_model.json"
 _IGNORE_INDEX = -100  # cross_entropy's default
 _INITIAL_STD = 0.02
 _TEMPERATURE = 0.8
+_SAMPLE_LENGTH = 300
 
 
 @attrs.frozen
@@ -74,7 +79,8 @@ class LanguageModel(FileTask):
         context: Characters that the model sees at once.
         dropout: Applied to the embeddings, the attention weights and each block's outputs.
         validation: The fraction held out from the end of the text if there is no ``data.test``.
-        sample_length: Characters to generate when training ends.
+        sample_length: Characters to generate when training ends, and for each prompt in
+            ``predict``. With 0, training prints no sample and ``predict`` uses the default.
     """
 
     layers: int = integer(4)
@@ -84,7 +90,7 @@ class LanguageModel(FileTask):
     context: int = integer(64)
     dropout: float = fraction(0.0)
     validation: float = fraction(0.1)
-    sample_length: int = integer(300, low=0)
+    sample_length: int = integer(_SAMPLE_LENGTH, low=0)
     _alphabet: str = fitted("")
     _restored: bool = fitted(False)
 
@@ -97,7 +103,9 @@ class LanguageModel(FileTask):
     def _without_file(self) -> Windows:
         return self._windows(Corpus.from_text(_python_reference()), "The built-in text", "train")
 
-    def combined_dataset(self, paths: Sequence[Path], split: str) -> Windows:
+    def combined_dataset(self, paths: Sequence[Path], split: str) -> Windows | Joined:
+        if split == "predict":
+            return Joined([Prompts.from_file(path, None, _refuse_conversation) for path in paths])
         return self._windows(Corpus.from_files(paths), " with ".join(map(str, paths)), split)
 
     def _windows(self, corpus: Corpus, path: str, split: str) -> Windows:
@@ -129,13 +137,28 @@ class LanguageModel(FileTask):
             )
         return train, test if len(test) else None
 
-    def collate(self, samples: list[str]) -> tuple[Tensor, Tensor]:
-        """Return (inputs, targets). Padding and unknown characters are ignored as targets."""
+    def collate(self, samples: list[Any]) -> tuple[Tensor, Tensor] | list[list[int]]:
+        """Return (inputs, targets) for windows, or a list of ids for each prompt.
+
+        Padding and unknown characters are ignored as targets.
+        """
+        if not isinstance(samples[0], str):
+            return list(map(self._prompt_ids, samples))
         known = code_points(self._alphabet)
         points = code_points("".join(text.ljust(self.context + 1, "\0") for text in samples))
         ids = np.searchsorted(known, points).clip(max=len(known) - 1)
         ids = np.where(known[ids] == points, ids, _IGNORE_INDEX).reshape(len(samples), -1)
         return torch.from_numpy(ids[:, :-1].clip(min=0)), torch.from_numpy(ids[:, 1:].copy())
+
+    def _prompt_ids(self, sample: Passage | Exchange) -> list[int]:
+        text = (sample.prompt if isinstance(sample, Exchange) else sample.text)[-self.context :]
+        if unknown := sorted(set(text) - set(self._alphabet)):
+            warnings.warn(
+                f"A prompt has characters that the training text lacks, and they are read as "
+                f"{self._alphabet[0]!r}: {list_names(unknown)}.",
+                stacklevel=2,
+            )
+        return [max(self._alphabet.find(character), 0) for character in text or "\n"]
 
     def build_model(self, train_data: object) -> ModelHelper:
         sizes = (len(self._alphabet), self.layers, self.heads, self.width, self.context)
@@ -150,6 +173,24 @@ class LanguageModel(FileTask):
         logits = model(inputs).flatten(0, 1).float()
         total = F.cross_entropy(logits, targets.flatten(), reduction="sum")
         return total, (targets != _IGNORE_INDEX).sum()
+
+    def predict(self, model: nn.Module, batch: list[list[int]]) -> list[dict[str, Any]]:
+        """Continue each prompt greedily."""
+        device, length = next(model.parameters()).device, self.sample_length or _SAMPLE_LENGTH
+        texts = [list(ids) for ids in batch]
+        for _ in range(length):
+            windows = [ids[-self.context :] for ids in texts]
+            logits = model(pad_rows(windows, 0).to(device))  # causal, so padding has no effect
+            last = logits[range(len(windows)), [len(window) - 1 for window in windows]]
+            for ids, best in zip(texts, last.argmax(1).tolist(), strict=True):
+                ids.append(best)
+        return [{"completion": "".join(self._alphabet[i] for i in ids[-length:])} for ids in texts]
+
+    def export(self, model: nn.Module, folder: Path, merge: bool) -> None:
+        shapes = [(4, max(self.context - 1, min(self.context, 2))), (1, 1), (7, self.context)]
+        examples = [(torch.randint(len(self._alphabet), shape),) for shape in shapes]
+        settings = {"context": self.context, "sample_length": self.sample_length}
+        self._export_with_script("language_model", model, examples, folder, **settings)
 
     @torch.no_grad()
     def closing_text(self, model: nn.Module) -> str | None:
@@ -229,6 +270,11 @@ class _Gpt:
             model, F.gelu(hidden), "mlp.down", self.width, bias=False, weight_init=residual_init
         )
         return x + brew.dropout(model, out, self.dropout)
+
+
+def _refuse_conversation(sample: Sample) -> None:
+    if isinstance(sample, Conversation):
+        raise BadLine('language_model cannot answer a conversation. Give "text" or "prompt".')
 
 
 def _python_reference() -> str:

@@ -5,6 +5,7 @@ from paramreg.training.distributed import ranks as ranks
 from paramreg.training.distributed.launching import launch
 from paramreg.training.distributed.ranks import PeerLost, from_first_rank
 from paramreg.training.events import StopTraining
+from paramreg.training.exporting import export_program
 from paramreg.training.loop.stopping import Interrupted
 from paramreg.training.settings import Data, Precision, Shard, Stage, Train, WarmStart
 from paramreg.training.task import Batches, Dataset, Task
@@ -28,6 +29,7 @@ __all__ = [
     "Trainer",
     "WarmStart",
     "events",
+    "export_program",
     "from_first_rank",
     "launch",
 ]

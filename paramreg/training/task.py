@@ -173,9 +173,15 @@ class Task:
     def export(self, model: nn.Module, folder: Path, merge: bool) -> None:
         """Write the model into the empty ``folder`` for other libraries to load.
 
-        ``merge`` asks for an adapter to be folded into the model.
+        Without this method, ``paramreg export`` traces the calls that ``predict`` or ``loss`` makes
+        to the model, and writes them as ``torch.export`` programs next to what ``save`` writes. To
+        choose the module or its example inputs yourself, call ``export_program`` here. ``merge``
+        asks for an adapter to be folded into the model.
         """
-        raise ConfigError(f"{type(self).__name__} cannot export: it has no export method.")
+        raise ConfigError(
+            f"{type(self).__name__} has no export method. The default export needs the run's data, "
+            "so call `paramreg export` or TrainedModel.export."
+        )
 
     def closing_text(self, model: nn.Module) -> str | None:
         """Return something to show when training ends, such as a sample of generated text."""

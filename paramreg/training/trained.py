@@ -1,6 +1,7 @@
 """Rebuild a model from a run folder, for evaluation and inference."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.model.values import skipping_external_files
 from paramreg.registry import Registry
 from paramreg.registry.tensors import HALF_DTYPES
-from paramreg.training import checkpoints, events
+from paramreg.training import checkpoints, events, exporting
 from paramreg.training.distributed import ranks
 from paramreg.training.inputs import datasets
 from paramreg.training.inputs.loading import OrderedBatches, with_grad_if_needed
@@ -67,6 +68,48 @@ class TrainedModel:
         data = self._open(path, "predict")
         return size_of(data), self._apply(self.task.encode, hooks.checked_embeddings, data)
 
+    def export(
+        self, folder: str | Path, *, merge: bool = False, data: str | Path | None = None
+    ) -> None:
+        """Write the model into an empty folder, for use without paramreg.
+
+        This calls the task's ``export`` method if it has one. Otherwise it traces the model on a
+        few samples of ``data``, which defaults to the run's own data.
+        """
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        if type(self.task).export is not Task.export:
+            return self.task.export(self.model, Path(folder), merge)
+        self.task.save(Path(folder))
+        precision = self._stage.recipe.precision
+        autocast = functools.partial(hooks.autocast, precision, self._device)
+        exporting.export_recorded(self.model, self._record_calls(data), Path(folder), autocast)
+
+    def _record_calls(self, path: str | Path | None) -> list[dict[str, exporting.Call]]:
+        """Run batches of several sizes through the task, and return its calls to the model."""
+        own = self._stage.data
+        files = Path(path) if path else own.test or own.validation or own.train
+        predicts = files is not None and type(self.task).predict is not Task.predict
+        try:
+            if files is None:
+                data = datasets.open_training(self.task, own)[0]
+            else:
+                data = self._open(files, "predict" if predicts else "test")
+        except (DataError, OSError) as error:
+            hint = "" if path else " Export needs a few samples to trace. Name a file with --data."
+            raise DataError(f"{error}{hint}") from error
+        hook, recorded = self.task.predict if predicts else self.task.loss, []
+        for size in (4, 1, 7):
+            batches = attrs.evolve(self._batches(data), batch_size=size, workers=0).counted()
+            with contextlib.closing(batches):
+                batch, samples = next(batches, (None, 0))
+            if samples < min(size, 2):
+                raise DataError("Export needs two or more samples. Name a file with --data.")
+            autocast = hooks.autocast(self._stage.recipe.precision, self._device)
+            with evaluating(self.model), autocast, exporting.recording_calls(self.model) as calls:
+                with_grad_if_needed(hook, self.model, batch)
+            recorded.append(calls)
+        return recorded
+
     def _open(self, path: str | Files, split: str) -> Dataset:
         data = datasets.open_split(
             self.task, path if isinstance(path, tuple) else Path(path), split
@@ -86,9 +129,14 @@ class TrainedModel:
             yield check(result, self.task, samples)
 
 
-def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], None]) -> TrainedModel:
+def load_trained(
+    recipe: Recipe,
+    run: Path,
+    report: Callable[[events.Event], None],
+    device: str | torch.device | None = None,
+) -> TrainedModel:
     """Rebuild a finished run's model, or else that of a checkpoint."""
-    stages = stages_of(recipe)
+    stages, device = stages_of(recipe), _choose_device(recipe, device)
     if (run / folder.RESULT).exists() and (run / folder.WEIGHTS).exists():
         result = folder.read_result(run)
         ended_in = result.get("ended_in_stage")
@@ -112,12 +160,19 @@ def load_trained(recipe: Recipe, run: Path, report: Callable[[events.Event], Non
             missing = error
     with _explaining_missing_data(missing, task), skipping_external_files():
         model = building.build(stage, task, train_data)
-    try:
-        device = ranks.choose_device(recipe.train.device)
-    except ConfigError:  # the run was trained on another machine
-        device = ranks.choose_device("auto")
     _load_values(model.to(device), stage, source)
     return TrainedModel(task=task, model=model.eval(), step=step, stage=stage, device=device)
+
+
+def _choose_device(recipe: Recipe, requested: str | torch.device | None) -> torch.device:
+    try:
+        return ranks.choose_device(str(requested or recipe.train.device))
+    except (ConfigError, RuntimeError) as error:
+        if requested is None:  # the run was trained on another machine
+            return ranks.choose_device("auto")
+        raise ConfigError(
+            f"torch finds no device {str(requested)!r}. Give one such as 'cpu' or 'cuda:1'."
+        ) from error
 
 
 def _load_values(model: nn.Module, stage: StageRecipe, source: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
+import torch
 from torch import nn
 
 from paramreg.errors import ConfigError
@@ -130,12 +131,13 @@ class Trainer(Recipe):
             )
         return plans
 
-    def load(self, run: str | Path) -> TrainedModel:
+    def load(self, run: str | Path, *, device: str | torch.device | None = None) -> TrainedModel:
         """Rebuild the model of a run folder, or of one checkpoint, made with these settings.
 
-        An unfinished run gives its newest intact checkpoint.
+        An unfinished run gives its newest intact checkpoint. ``device`` defaults to
+        ``train.device``, or to "auto" if this machine does not have that.
         """
-        return load_trained(self, Path(run), Reporter(self.on_event))
+        return load_trained(self, Path(run), Reporter(self.on_event), device)
 
     def harmless_changes(self) -> frozenset[str]:
         """Return the config keys that may differ on resume.

@@ -108,12 +108,42 @@ def test_kept_columns_come_before_each_prediction(moved, monkeypatch, text, ids)
     assert "more rows than the task read" in refusal(*predict("id"))
 
 
+def test_a_task_without_an_export_method_gets_a_program(moved):
+    run = moved("train.steps=2")
+    assert paramreg("export", run, "--out", "model", "--data", "new.txt") == (
+        0,
+        "",
+        "Wrote model\n",
+    )
+    found = torch.export.load("model/model.pt2").module()(torch.from_numpy(NEW)[:, None])
+    np.testing.assert_allclose(found.detach()[:, 0], by_hand(run)[1], rtol=1e-5, atol=1e-6)
+
+
+def test_a_device_that_is_not_there_is_refused(moved):
+    run = moved("train.steps=1")
+    for device in ("cuda:99", "gpu"):
+        assert f"no device '{device}'" in refusal("eval", run, "--device", device)
+
+
+@pytest.mark.sim
+def test_a_run_from_an_accelerator_can_be_used_without_it(moved, sim):
+    run = moved("train.steps=1", "train.device=sim")
+    data = ["--data", "new.txt"]
+    sim.reset()
+    assert paramreg("export", run, *data, "--out", "model").status == 0
+    for command in (["eval"], ["predict"], ["encode", "--out", "rows.npy"]):
+        assert paramreg(*command, run, *data, "--device", "cpu").status == 0
+    assert sim.counts["to_device"] == 0
+    assert paramreg("predict", run, *data).status == 0
+    assert sim.counts["to_device"] > 0
+
+
 def test_a_task_exports_its_model_in_the_runs_dtype_into_a_new_folder(moved, monkeypatch):
     def export(task, model, folder, merge):
         torch.save((model.state_dict(), merge), folder / "model.pt")
 
     run = moved("train.steps=2", "precision={params: bfloat16, autocast: bfloat16}")
-    assert "Line cannot export" in refusal("export", run, "--out", "model")
+    assert "Name a file with --data" in refusal("export", run, "--out", "model")
     assert not list(Path().glob("*model*"))
     monkeypatch.setattr(Line, "export", export)
     assert paramreg("export", run, "--out", "model", "--merge").status == 0

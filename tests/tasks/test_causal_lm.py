@@ -219,6 +219,18 @@ def test_a_restored_model_is_tied_and_draws_no_random_weights(models, tmp_path):
     assert torch.equal(model(ids).logits, original(ids).logits)
 
 
+@pytest.mark.parametrize(
+    "more", [[], ["precision.loss_scale=dynamic"], ["precision.params=float32"]]
+)
+def test_a_float16_model_without_a_loss_scale_brings_a_warning(models, settings, tmp_path, more):
+    half = shutil.copytree(models / "tied", tmp_path / "half")
+    transformers.AutoModelForCausalLM.from_pretrained(half).half().save_pretrained(half)
+    overrides = settings("tied", f"task.model={half}", "train.steps=1", *more)
+    status, out, err = paramreg("train", CONFIG, *overrides, "--out", tmp_path / "run")
+    assert status == 0
+    assert ("Set precision.loss_scale to dynamic" in out + err) == (not more)
+
+
 def test_a_quantized_model_is_refused(models, tmp_path):
     folder = shutil.copytree(models / "llama", tmp_path / "gptq")
     config = json.loads((folder / "config.json").read_text())

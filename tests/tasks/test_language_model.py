@@ -70,6 +70,18 @@ def test_the_mup_attention_scale_is_the_usual_model_with_scaled_queries(
     torch.testing.assert_close(mup(ids), usual(ids))
 
 
+def test_predict_continues_each_prompt(save, tmp_path):
+    task = LanguageModel(**TINY, sample_length=5)
+    run = trainer(task, save("abcdefg" * 30), steps=60, out=tmp_path / "run")
+    run.fit()
+    trained = run.load(tmp_path / "run")
+    expected = [{"completion": text} for text in ("bcdef", "efgab", "gabcd")]
+    assert list(trained.predict(save("a\nabcdefgabcd\nef\n", "prompts.txt"))) == expected
+    records = save('{"text": "a"}\n{"prompt": "?abcd"}\n', "prompts.jsonl")
+    with pytest.warns(UserWarning, match="training text lacks"):
+        assert list(trained.predict(records)) == expected[:2]
+
+
 def test_initial_weights_follow_gpt_2(save):
     task = LanguageModel()
     model = task.build_model(task.dataset(save("".join(map(chr, range(32, 127)))), "train"))

@@ -140,6 +140,10 @@ class ImageClassifier(FileTask):
     def encode(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         return model(batch["pixels"], encode=True)
 
+    def export(self, model: nn.Module, folder: Path, merge: bool) -> None:
+        examples = [(torch.randn(size, *self._statistics.shape),) for size in (4, 1, 7)]
+        self._export_with_script("image_classifier", model, examples, folder)
+
     def matching_rows(self, folder: Path) -> dict[str, Any]:
         if not (folder / _SAVED).exists():
             return {}

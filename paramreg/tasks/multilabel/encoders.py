@@ -56,13 +56,22 @@ class Pretrained(ModelFiles):
 
     def tokenize(self, texts: Sequence[str], max_length: int) -> tuple[Tensor, Tensor]:
         """Return the token ids, padded to the longest text, and the attention mask."""
-        positions = getattr(self.config, "max_position_embeddings", None) or max_length
-        limit = min(max_length, positions, self.tokenizer.model_max_length)
+        limit = self.longest(max_length)
         rows = self.tokenizer(list(texts), truncation=True, max_length=limit)["input_ids"]
         self.require_embeddings(rows)
-        padding = self.tokenizer.pad_token_id or 0  # one that was added may have no embedding
         mask = pad_rows([[1] * len(row) for row in rows], 0)
-        return pad_rows(rows, padding if padding < self.vocab_size else 0), mask
+        return pad_rows(rows, self.padding), mask
+
+    def longest(self, max_length: int) -> int:
+        """Return ``max_length``, or the model's own limit if that is lower."""
+        positions = getattr(self.config, "max_position_embeddings", None) or max_length
+        return min(max_length, positions, self.tokenizer.model_max_length)
+
+    @property
+    def padding(self) -> int:
+        """The padding token, unless it was added to the tokenizer without an embedding."""
+        padding = self.tokenizer.pad_token_id or 0
+        return padding if padding < self.vocab_size else 0
 
     def build(self, source: str | Path | None) -> ModelHelper:
         """Build the encoder with the weights of ``source``, or from its config if that is None."""

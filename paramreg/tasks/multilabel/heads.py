@@ -2,7 +2,7 @@
 
 import attrs
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from paramreg.model import ModelHelper, brew
@@ -23,7 +23,7 @@ class Heads:
     @property
     def depth(self) -> int:
         """The deepest level that has a head."""
-        return len(self.model.get_params("heads"))
+        return len(list(getattr(self.model, "heads", nn.Module()).children()))
 
     def grow(self, depth: int, width: int) -> None:
         """Add heads down to ``depth``. Each row starts as a copy of its parent's."""
@@ -46,6 +46,8 @@ class Heads:
         with torch.autocast(nodes.device.type, enabled=False):
             if len(table) <= _FEW_NODES:
                 return (inputs @ table.float().T).gather(1, nodes)
+            if torch.compiler.is_exporting():  # a loop would fix the batch size
+                return (inputs[:, None] @ F.embedding(nodes, table).float().mT)[:, 0]
             texts = max(1, _GATHERED // (nodes.shape[1] * table.shape[1]))
             parts = zip(nodes.split(texts), inputs[:, None].split(texts), strict=True)
             return torch.cat([x @ F.embedding(n, table).float().mT for n, x in parts])[:, 0]

@@ -21,7 +21,7 @@ class Beam(NamedTuple):
 
 
 def _root(embeddings: Tensor) -> Beam:
-    zeros = torch.zeros(len(embeddings), 1, device=embeddings.device)
+    zeros = torch.zeros(embeddings.shape[0], 1, device=embeddings.device)
     return Beam(zeros.long(), zeros)
 
 

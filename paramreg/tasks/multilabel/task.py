@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import attrs
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from paramreg.data.joined import Joined
@@ -24,7 +24,7 @@ from paramreg.tasks.files import FileTask
 from paramreg.tasks.multilabel.clustering import arrange_labels
 from paramreg.tasks.multilabel.encoders import BagOfWords, Pretrained
 from paramreg.tasks.multilabel.heads import Heads
-from paramreg.tasks.multilabel.search import beam_search, is_among, tree_loss
+from paramreg.tasks.multilabel.search import Beam, beam_search, is_among, tree_loss
 from paramreg.tasks.multilabel.tree import NO_NODE, Tree
 from paramreg.tasks.saved import indices_in, read_fitted, write_fitted
 from paramreg.training import Batches, from_first_rank
@@ -39,6 +39,17 @@ class Batch(NamedTuple):
     tokens: Any
     labels: Tensor  # leaf indices, padded with NO_NODE, which also stands for unknown labels
     salts: Tensor  # a hash of each text, which seeds its choice of negatives
+
+
+class _Ranker(nn.Module):
+    """The encoder and the beam search as one module, for export."""
+
+    def __init__(self, model: ModelHelper, tree: Tree, beam: int, top_k: int) -> None:
+        super().__init__()
+        self.model, self.tree, self.beam, self.top_k = model, tree, beam, top_k
+
+    def forward(self, *tokens: Tensor) -> Beam:
+        return beam_search(Heads(self.model, self.tree), self.model(tokens), self.beam, self.top_k)
 
 
 @attrs.define(kw_only=True, getstate_setstate=False)
@@ -242,6 +253,22 @@ class Multilabel(FileTask):
 
     def encode(self, model: Any, batch: Batch) -> Tensor:
         return model(batch.tokens)
+
+    def export(self, model: Any, folder: Path, merge: bool) -> None:
+        examples: list[tuple[Tensor, ...]] = []
+        for lengths in (torch.tensor(x) for x in ([3, 1, 2, 3], [2], [4, 1, 2, 4, 3, 1, 2])):
+            if self._pretrained is None:
+                indices = torch.randint(len(self._words.hashes), (int(lengths.sum()),))
+                examples.append((indices, lengths.cumsum(0) - lengths, torch.rand(len(indices))))
+            else:
+                mask = (torch.arange(int(lengths.max())) < lengths[:, None]).long()
+                examples.append((torch.randint(self._pretrained.vocab_size, mask.shape), mask))
+        settings: dict[str, Any] = {"lead": self.lead}
+        if self._pretrained is not None:
+            longest, padding = self._pretrained.longest(self.max_length), self._pretrained.padding
+            settings = {"max_length": longest, "padding": padding}
+        ranker = _Ranker(model, self._heads(model).tree, self.beam, self.top_k)
+        self._export_with_script("multilabel", ranker, examples, folder, **settings)
 
     def matching_rows(self, folder: Path) -> dict[str, Any]:
         if not (folder / _SAVED).exists():

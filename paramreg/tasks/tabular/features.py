@@ -12,6 +12,7 @@ from typing import Self
 import attrs
 import numpy as np
 
+from paramreg.data.categories import standard_notation
 from paramreg.data.columns import ITEM_SEPARATOR
 from paramreg.data.samplers import shuffled
 from paramreg.tasks.tabular.crosses import Cross
@@ -157,7 +158,12 @@ class Features:
 
     @functools.cached_property
     def _ids_by_value(self) -> dict[str, dict[str, int]]:
-        return {name: dict(zip(v, itertools.count(1))) for name, v in self.vocabularies.items()}
+        # Earlier releases saved floats and timestamps in the notation of the training file.
+        return {
+            name: dict(zip(map(standard_notation, values), itertools.count(1)))
+            | dict(zip(values, itertools.count(1)))
+            for name, values in self.vocabularies.items()
+        }
 
     def _look_up(self, name: str, cells: Sequence[str]) -> np.ndarray:
         if self.folds_digits:

@@ -43,7 +43,7 @@ class WideAndDeep:
             parts.append(brew.embedding_bag(model, ids, None, *table, weight_init=_ZERO))
         if bags is not None:
             sums = brew.embedding_bag(model, bags[0], bags[1], *table, weight_init=_ZERO)
-            parts.append(sums.view(len(ids), -1, self.outputs).float().sum(1))
+            parts.append(sums.view(ids.shape[0], -1, self.outputs).float().sum(1))
         if self.linear:
             parts.append(
                 brew.fc(model, numbers, "linear", self.outputs, bias=False, weight_init=_ZERO)
@@ -63,7 +63,7 @@ class WideAndDeep:
             means = brew.embedding_bag(
                 model, bags[0], bags[1], *table, mode="mean", weight_init=_SMALL
             )
-            parts.append(means.view(len(ids), -1))
+            parts.append(means.view(ids.shape[0], -1))
         x = torch.cat([part.flatten(1) for part in parts], dim=1)
         for layer, width in enumerate(self.hidden):
             x = brew.fc(model, x, f"deep.hidden.{layer}", width).relu()

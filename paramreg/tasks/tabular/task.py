@@ -240,6 +240,20 @@ class Tabular(FileTask):
     def encode(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
         return self._outputs(model, batch, encode=True)
 
+    def export(self, model: nn.Module, folder: Path, merge: bool) -> None:
+        features, examples = self._features, []
+        for size in (4, 1, 7):
+            ids = np.random.randint(features.rows, size=(size, len(features.single_columns)))
+            ids = features.with_crosses(ids, self._schema.crosses, self.cross_rows)
+            inputs: list[Any] = [torch.randn(size, len(features.numeric)), torch.from_numpy(ids)]
+            if self.bags:
+                sizes = 1 + torch.arange(size * len(self.bags)) % 3
+                items = torch.randint(features.rows, (int(sizes.sum()),))
+                inputs.append((items, sizes.cumsum(0) - sizes))
+            examples.append(tuple(inputs))
+        settings = {"bags": dict(self.bags), "match_case": self.match_case}
+        self._export_with_script("tabular", model, examples, folder, **settings)
+
     def start_from(self, folder: Path, grow: bool) -> None:
         if (folder / _SAVED).exists():
             settings, source = self._read(folder)

@@ -133,11 +133,29 @@ def first_strategy(
     if stage.recipe.train.strategy != "fsdp" or job.world_size == 1:
         model = _build_checked(stage, task, train_data, job.device, 1, contextlib.nullcontext)
         origins = warm_start(Registry.from_module(model), sources, task, report)
-        return _replicate(stage, model, job), origins
-    sharded = _sharded_build(stage, job, report)
-    model = _build_checked(stage, task, train_data, job.device, sharded.shards, sharded.recording)
-    strategy = sharded.shard(model, functools.partial(_cast_to_train, stage))
-    return strategy, warm_start(strategy.registry, sources, task, report)
+        strategy = _replicate(stage, model, job)
+    else:
+        sharded = _sharded_build(stage, job, report)
+        shards, recording = sharded.shards, sharded.recording
+        model = _build_checked(stage, task, train_data, job.device, shards, recording)
+        strategy = sharded.shard(model, functools.partial(_cast_to_train, stage))
+        origins = warm_start(strategy.registry, sources, task, report)
+    _warn_of_unscaled_float16(strategy.registry, stage.recipe.precision, report)
+    return strategy, origins
+
+
+def _warn_of_unscaled_float16(
+    registry: Registry, precision: Precision, report: Callable[[events.Event], None]
+) -> None:
+    """A pretrained model may be in float16 although the config never mentions that dtype."""
+    if precision.loss_scale is not None or precision.params == "float16":
+        return
+    if any(info.param.dtype == torch.float16 and not info.sparse for info in registry):
+        text = (
+            "The model is in float16 and the loss is not scaled, so small gradients underflow to "
+            "zero. Set precision.loss_scale to dynamic, or precision.params to bfloat16 or float32."
+        )
+        report(events.Notice(text=text, warning=True))
 
 
 def next_strategy(
