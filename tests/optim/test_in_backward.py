@@ -15,8 +15,8 @@ import paramreg as pr
 from paramreg import brew
 from paramreg.errors import ConfigError, TrainingError
 from paramreg.optim.launch_plan import LaunchPlan
+from tests.formats.cases import stored
 from tests.optim.cases import CASES, assert_identical, model_of
-from tests.optim.test_formats import stored
 
 TOKENS = torch.arange(24).view(3, 8) % 11
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import paramreg as pr
+from tests.formats.cases import stored
 from tests.optim.cases import assert_identical, model_of, train
 from tests.optim.loops import ones, unit_step
-from tests.optim.test_formats import stored
 
 
 class Brittle(torch.optim.NAdam):

@@ -15,8 +15,8 @@ from paramreg.errors import ConfigError, RegistryError
 from paramreg.optim import share_matrix_work
 from paramreg.registry.tensors import full_tensor
 from paramreg.rules import muon
+from tests.formats.cases import FORMATS, draw
 from tests.optim.cases import CASES, assert_identical, model_of
-from tests.optim.test_formats import FORMATS, draw
 
 RANKS = 3
 # Uneven shards; a stack; an empty shard; a vector.

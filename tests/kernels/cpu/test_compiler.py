@@ -10,7 +10,7 @@ import torch
 
 import paramreg as pr
 from paramreg.kernels.cpu import compiler
-from tests.kernels.half_conversions import check_half_conversions
+from tests.kernels.cpu.half_conversions import check_half_conversions
 from tests.optim.cases import model_of, train
 
 PRELUDE = """
@@ -57,7 +57,7 @@ def test_without_a_cache_or_f16c_and_from_two_threads_at_once(tmp_path):
     (tmp_path / "file").touch()
     script = """
         import threading
-        from tests.kernels.half_conversions import check_half_conversions
+        from tests.kernels.cpu.half_conversions import check_half_conversions
         check_half_conversions(torch.float16)
 
         torch.set_num_threads(2)

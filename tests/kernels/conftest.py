@@ -1,0 +1,1 @@
+from tests.optim.conftest import cuda, no_fall_back  # noqa: F401
