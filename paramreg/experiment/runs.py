@@ -91,8 +91,10 @@ def claim(
         _write(config, (_HEADER + to_yaml(experiment.resolved)).encode())
         try:
             yield changes
-        except ConfigError:
-            if earlier is not None:  # the trainer rejected the changed settings
+        except Exception as error:
+            # The trainer has rejected the changed settings, or a finished run is still as it was.
+            is_undone = isinstance(error, ConfigError) or (out / folder.RESULT).exists()
+            if earlier is not None and is_undone:
                 _write(config, earlier)
             raise
 
@@ -154,13 +156,16 @@ def has_progress(out: Path) -> bool:
 
 def _check_changes(config: Path, experiment: Config, allow_changed_data: bool) -> list[str]:
     """List how a config differs from the saved one. Raise if that would change the results."""
-    changed = differences(ConfigFile.read(config).build(()).resolved, experiment.resolved)
+    saved = ConfigFile.read(config).build(()).resolved
+    changed = differences(saved, experiment.resolved)
     changed.pop("python_path", None)
     if set(changed.get("precision.params", ())) == {None, "float32"}:
         del changed["precision.params"]
     lines = {key: f"{key}: was {show(old)}, now {show(new)}" for key, (old, new) in changed.items()}
     harmless = {key for key in changed if key.startswith("trackers")}
     harmless |= configured_trainer(experiment).harmless_changes()
+    if any(key.startswith("stages") for key in changed):
+        harmless |= _changes_to_later_stages(config.parent, saved, experiment.resolved)
     if changed.keys() & (_DATA_KEYS | _BEST_KEYS):
         newest, _ = checkpoints.newest_sound(config.parent)
         progress = newest and checkpoints.read_progress(newest)
@@ -183,6 +188,27 @@ def _check_changes(config: Path, experiment: Config, allow_changed_data: bool) -
             f"Cannot resume, since the config differs from {config}:\n{listed}{remedy}"
         )
     return list(lines.values())
+
+
+def _changes_to_later_stages(run: Path, saved: dict[str, Any], new: dict[str, Any]) -> set[str]:
+    """Return the changed keys that concern only stages which have not begun, such as added ones."""
+    newest, _ = checkpoints.newest_sound(run)
+    if newest is None:
+        return set()
+    begun = checkpoints.read_progress(newest).stage + 1
+
+    def begun_stages(config: dict[str, Any]) -> list[dict[str, Any]]:
+        length = {key: config["train"].get(key) for key in ("steps", "epochs")}
+        return [stage | {"name": None} for stage in config.get("stages") or [length]][:begun]
+
+    changed = differences(saved, new).keys()
+    if not differences(begun_stages(saved), begun_stages(new)):
+        return {key for key in changed if key.startswith("stages")} | {
+            "train.steps",
+            "train.epochs",
+        }
+    numbers = {key: re.match(r"stages\[(\d+)]", key) for key in changed}
+    return {key for key, number in numbers.items() if number and int(number[1]) >= begun}
 
 
 def _has_moved(old: str | list[str], new: str | list[str]) -> bool:

@@ -1,4 +1,4 @@
-"""A parameter's value with all its bits. Only this file and the kernels know how that is stored."""
+"""A parameter's full-precision value: the parameter together with its master weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,11 +21,11 @@ from paramreg.registry.tensors import (
 
 
 class FullValue:
-    """A parameter and, if it is half, the master that holds its further bits.
+    """A parameter and, if it is in half precision, the master that holds the rest of its bits.
 
     Attributes:
         param: The tensor that the model computes with.
-        format: As a rule's ``master`` names it; None if there has been no call for one.
+        format: The name that a rule's ``master`` gives it, or None if no master is needed yet.
         stored: The master's tensor: float32 values, the extra bits, or None.
     """
 
@@ -33,7 +33,7 @@ class FullValue:
         self.param = param
         self.format: str | None = None
         self.stored: Tensor | None = None
-        self._half = param.dtype  # which the extra bits continue
+        self._half = param.dtype  # the dtype that the extra bits extend
 
     @property
     def _format(self) -> MasterFormat:
@@ -49,13 +49,13 @@ class FullValue:
         return 0 if self.stored is None else self.stored.numel() * self.stored.element_size()
 
     def tensors(self) -> list[Tensor]:
-        """The tensors that hold the value, to be copied or sent as they are."""
+        """Return the stored tensors that make up the value, to be copied or sent as they are."""
         self.reconcile()
         return [self.param.detach(), *([] if self.stored is None else [self.stored])]
 
     @torch.no_grad()
     def read(self) -> Tensor:
-        """The value, in float32 if there is a master. It may be a copy, so do not write to it."""
+        """Return the value, in float32 if there is a master. Do not write to the result."""
         if self.has_master:
             self.reconcile()
         if self.stored is None or not self.has_master:
@@ -71,7 +71,7 @@ class FullValue:
 
     @torch.no_grad()
     def write(self, value: Tensor) -> None:
-        """Take a full tensor, or one that is sharded as the parameter is."""
+        """Set the value from a full tensor, or from one that is sharded like the parameter."""
         param = self.param.detach()
         if self.has_master:
             self.follow_param(keep_bits=False)
@@ -86,9 +86,10 @@ class FullValue:
 
     @torch.no_grad()
     def reconcile(self) -> None:
-        """Take in outside writes: an element that no longer equals its rounded master wins.
+        """Update the master where other code has written to the parameter.
 
-        Extra bits need nothing: they move any value by at most half a unit in its last place.
+        Such an element no longer equals its rounded master. A master of extra bits needs no update,
+        because it changes any value by at most half a unit in the last place.
         """
         if self.has_master:
             self.follow_param()
@@ -100,7 +101,7 @@ class FullValue:
 
     @torch.no_grad()
     def follow_param(self, keep_bits: bool = True) -> None:
-        """Give the master the dtype, device, sharding and strides that the parameter calls for."""
+        """Convert the master to suit the parameter's dtype, device, sharding and strides."""
         param, old = self.param.detach(), self.stored
         if self.format is None:
             return
@@ -120,7 +121,7 @@ class FullValue:
                 copy_full(self.stored, old)
 
     def bind(self, param: Tensor) -> None:
-        """Follow the model to the tensor that has replaced the parameter."""
+        """Point this at the tensor that has replaced the parameter in the model."""
         old, self.param = self.param, param
         if self.format is None or param is old:
             return
@@ -136,7 +137,7 @@ class FullValue:
 
     @torch.no_grad()
     def convert(self, master: str) -> None:
-        """Keep a half parameter's further bits in this format from now on."""
+        """Store a half parameter's master in this format from now on."""
         if master == self.format:
             return
         value = self.read() if self.has_master else None
@@ -151,7 +152,7 @@ class FullValue:
 
     @torch.no_grad()
     def cast(self, dtype: torch.dtype, master: str = "float32") -> None:
-        """Change the parameter's dtype. A master of the given format keeps what that would lose."""
+        """Change the parameter's dtype, keeping the lost precision in a master of this format."""
         is_half = self.param.dtype in HALF_DTYPES and not self.has_master
         if is_half and (dtype == self.param.dtype or not self.param.requires_grad):
             self.param.data = self.param.data.to(dtype)
@@ -163,16 +164,17 @@ class FullValue:
             self.convert(master)
 
     def saved(self) -> dict[str, Tensor]:
-        """The master as it is stored, under its key in ``optimizer.state``."""
+        """Return the stored master under its key in ``optimizer.state``."""
         if self.stored is None:
             return {}
         return {str(self._format.key): self.stored}
 
     @torch.no_grad()
     def restore(self, saved: Mapping[str, Any]) -> None:
-        """Take the master out of what ``saved`` returned, in whatever format, if it has one.
+        """Load the master from what ``saved`` returned, in any format, if it is there.
 
-        The parameter's own bits stay, since the model's weights may be loaded before or after.
+        The parameter itself is not changed, since the model's weights may be loaded before or
+        after.
         """
         found, param = saved_master(saved), self.param.detach()
         if found is None or param.dtype not in HALF_DTYPES or found[1] is self.stored:
@@ -194,7 +196,7 @@ class FullValue:
             local(param).copy_(torch.where(is_master, local(param), unchanged))
 
     def misfit(self, saved: Mapping[str, Any]) -> str | None:
-        """Say why ``restore`` could not take this, if it could not."""
+        """Return the reason why ``restore`` could not load this, or None."""
         for key in saved.keys() & MASTER_KEYS:
             found, shape = getattr(saved[key], "shape", saved[key]), tuple(self.param.shape)
             if found != shape:
