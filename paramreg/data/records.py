@@ -1,6 +1,7 @@
 """Parse one fine-tuning record, in the forms that public data sets and other trainers use."""
 
 import json
+import math
 from typing import Any, NamedTuple, TypeAlias
 
 from paramreg.data.text_formats import BadLine, read_keys
@@ -79,8 +80,12 @@ def parse_record(line: str, needs_answer: bool) -> Sample:
 
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    """Drop the nulls that a data frame writes for keys which only other records have."""
-    return {key: value for key, value in values.items() if value is not None}
+    """Drop the null or NaN that a data frame writes for a key which only other records have."""
+    return {
+        key: value
+        for key, value in values.items()
+        if not (value is None or (isinstance(value, float) and math.isnan(value)))
+    }
 
 
 def _string(record: dict[str, Any], key: str) -> str:
@@ -160,7 +165,7 @@ def _message(value: Any, key: str) -> Message:
     """Convert a message of OpenAI's or ShareGPT's form. Keys that we do not know are kept."""
     if not isinstance(value, dict):
         raise _not_messages(key, value)
-    message = _without_nulls(value)
+    message = _without_nulls({name.strip().lower(): item for name, item in value.items()})
     is_sharegpt = key == "conversations" or "role" not in message
     role = str(message.pop("role", None) or message.pop("from", None)).strip().lower()
     content = message.pop("content" if "content" in message else "value", None)
@@ -171,7 +176,9 @@ def _message(value: Any, key: str) -> Message:
         role = _SHAREGPT_ROLES.get(role, role)
     role = "tool" if role == "function" else role
     if content is None and not calls:
-        raise _not_messages(key, value)
+        raise BadLine(f"a message has neither 'content' nor 'tool_calls': {json.dumps(value):.60}.")
+    if message.get("weight") in ("0", "1"):
+        message["weight"] = int(message["weight"])
     if role not in _ROLES:
         raise BadLine(f"a message has the role {role!r}. Use {', '.join(_ROLES)}.")
     if message.get("weight", 1) not in (0, 1):

@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 
@@ -29,7 +30,7 @@ def sharegpt(**turns):
         {"conversations": sharegpt(human=USER["content"], gpt="3"), "system": "Be brief."},
         {"conversations": CHAT, "tools": ""},
         {"instruction": "Add these.", "input": "1, 2", "output": "3", "system": "Be brief."},
-        {"instruction": USER["content"], "input": "", "output": "3", "system": "Be brief."},
+        {"instruction": USER["content"], "input": math.nan, "output": "3", "system": "Be brief."},
         {"prompt": [SYSTEM, USER], "completion": [ANSWER]},
         {"prompt": [SYSTEM, USER], "completion": "3"},
         {"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT]},
@@ -76,7 +77,9 @@ def test_an_instruction_has_a_plain_form_for_models_without_a_template():
     [
         ({"weight": 0}, "no message is an answer"),
         ({"weight": 0.5}, "weight must be 0 or 1"),
-        ({"content": None}, "must be a list of"),
+        ({"weight": "0"}, "no message is an answer"),
+        ({"Weight": False}, "no message is an answer"),
+        ({"content": None}, "neither 'content' nor 'tool_calls'"),
         ({"content": [{"type": "image_url", "image_url": "a"}]}, "list of text parts"),
         ({"tool_calls": [{"id": 1}]}, "must name a function"),
         ({"tool_calls": [{"name": "f", "arguments": "{a"}]}, "expected JSON for the 'arguments'"),

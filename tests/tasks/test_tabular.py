@@ -11,9 +11,10 @@ from sklearn import metrics
 
 import paramreg as pr
 from paramreg.data import spool, tables
+from paramreg.data.cells import category
 from paramreg.errors import ConfigError, DataError
 from paramreg.tasks.tabular import Tabular
-from paramreg.tasks.tabular.features import hash_cross
+from paramreg.tasks.tabular.features import Features, hash_cross
 from paramreg.tasks.tabular.target import area_under_roc
 from paramreg.training import Precision, Stage
 from tests.tasks.training import trainer
@@ -303,3 +304,9 @@ def test_a_stage_may_add_columns(save, tmp_path):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ConfigError, match=message):
         Tabular(**COLUMNS | settings)
+
+
+def test_categories_that_an_earlier_release_saved_from_parquet_are_still_found():
+    features = Features({}, {"a": ["1.0000000001e+10", "2024-03-01 10:20:30.000", "1e-05"]}, {})
+    cells = [category("10000000001.0"), category("2024-03-01 10:20:30"), "1e-05", "other"]
+    assert features._look_up("a", cells).tolist() == [1, 2, 3, 0]
