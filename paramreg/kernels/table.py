@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from paramreg.errors import RegistryError
 from paramreg.kernels.headers import ADDRESS, DTYPE, LAYOUT, read_headers
 from paramreg.kernels.kernel import GRAD, Buffer, Kernel
 from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs
@@ -16,6 +17,7 @@ from paramreg.kernels.stages import Stages
 from paramreg.rules.expression import Per
 
 FUSED_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+_PLAIN_TYPES = frozenset({Tensor, type(None)})
 
 # The fields of a tensor's row, all int64. The addresses of its buffers follow them.
 FIELDS = (
@@ -30,6 +32,25 @@ def field(name: str | Buffer) -> int:
     return FIELDS.index(name) if isinstance(name, str) else len(FIELDS) + name.place
 
 
+def is_plain(tensor: Tensor, device: torch.device) -> bool:
+    """Return whether a kernel on ``device`` finds the tensor's values at its ``data_ptr``.
+
+    A subclass may have no memory, or may give its memory another meaning.
+    """
+    if type(tensor) is not Tensor or tensor.device != device or tensor.is_neg():
+        return False
+    return bool(tensor.data_ptr()) or not tensor.numel()
+
+
+def as_plain(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor if it is plain and contiguous, or else such a copy of it."""
+    if is_plain(tensor, device):
+        return tensor.contiguous()
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    copy.copy_(tensor)  # this may return the subclass
+    return copy
+
+
 def is_fusable(operands: Operands, row_major: bool) -> bool:
     """Return whether all the buffers are dense and store their elements in the same order.
 
@@ -38,7 +59,7 @@ def is_fusable(operands: Operands, row_major: bool) -> bool:
     param, tensors = operands.param, operands.buffers.values()
     if param.dtype not in FUSED_DTYPES or param.is_meta:
         return False
-    if any(type(tensor) is not Tensor or tensor.is_neg() for tensor in tensors):
+    if not all(is_plain(tensor, param.device) for tensor in tensors):
         return False
     if all(tensor.is_contiguous() for tensor in tensors):
         return True
@@ -80,7 +101,18 @@ class TableLauncher(Launcher):
         return matrices * width if kernel.over == Per.COLUMN else np.ones_like(width)
 
     def set_addresses(self, position: int, tensors: Sequence[Tensor | None]) -> None:
+        """Enter an address for each tensor, or 0 for None. Raise for one that is not usable."""
+        self._require_plain(tensors)
         self.table[:, position] = [0 if t is None else t.data_ptr() for t in tensors]
+
+    def _require_plain(self, tensors: Sequence[Tensor | None]) -> None:
+        device = self.operands[0].param.device
+        for each, tensor in zip(self.operands, tensors, strict=True):
+            if tensor is not None and not is_plain(tensor, device):
+                raise RegistryError(
+                    f"The kernel for {each.name!r} needs plain tensors on {device}, but got a "
+                    f"{type(tensor).__name__} on {tensor.device}. Pass backend='torch'."
+                )
 
     @functools.cached_property
     def _plain_headers(self) -> np.ndarray | None:
@@ -93,7 +125,7 @@ class TableLauncher(Launcher):
 
     def take_if_plain(self, grads: list[Any]) -> bool:
         expected, found = self._plain_headers, read_headers(grads)
-        if expected is None or found is None:
+        if expected is None or found is None or not _PLAIN_TYPES.issuperset(map(type, grads)):
             return False
         present = found[:, DTYPE] != 0
         differs = (found[:, DTYPE] != expected[:, DTYPE]) | (
@@ -108,7 +140,7 @@ class TableLauncher(Launcher):
         return True
 
     def take_gradients(self, grads: Sequence[Any]) -> None:
-        """Take dense gradients, copying any that is not laid out like its parameter."""
+        """Take dense gradients. One that a kernel cannot read as it is gets copied."""
         pairs = zip(grads, self.operands, strict=True)
         super().take_gradients(
             [None if g is None else _laid_out_like(o.param, g) for g, o in pairs]
@@ -117,6 +149,7 @@ class TableLauncher(Launcher):
 
     def take_rows(self, grads: Sequence[SparseGradient | None]) -> np.ndarray:
         """Take sparse gradients, and return how many entries each has."""
+        self._require_plain([rows and rows.indices for rows in grads])
         Launcher.take_gradients(self, grads)
         for name, part in (GRAD, "values"), ("sources", "sources"), ("weights", "weights"):
             self.set_addresses(field(name), [rows and getattr(rows, part) for rows in grads])
@@ -136,9 +169,11 @@ class TableLauncher(Launcher):
 
 
 def _laid_out_like(param: Tensor, grad: Tensor) -> Tensor:
-    alike = grad.shape == param.shape and grad.device == param.device and not grad.is_neg()
+    alike = grad.shape == param.shape and is_plain(grad, param.device)
     if alike and (
         grad.is_contiguous() if param.is_contiguous() else grad.stride() == param.stride()
     ):
         return grad
-    return torch.empty_like(param, dtype=grad.dtype).copy_(grad)
+    copy = torch.empty_like(param, dtype=grad.dtype)
+    copy.copy_(grad)  # this may return the subclass
+    return copy

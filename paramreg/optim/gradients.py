@@ -10,6 +10,7 @@ from paramreg import torch_private
 from paramreg.kernels.eager import summed_rows
 from paramreg.kernels.launcher import Operands, SparseGradient
 from paramreg.kernels.layout import compute_dtype
+from paramreg.kernels.table import as_plain
 from paramreg.registry.row_gradients import RowGradient
 
 
@@ -17,16 +18,16 @@ def sparse_rows(
     param: Tensor, waiting: Sequence[RowGradient], grad: Tensor | None
 ) -> SparseGradient:
     """Join the gradients of ``brew`` lookups with ``grad``, which is a COO tensor or None."""
-    dtype, width = compute_dtype(param.dtype), math.prod(param.shape[1:])
+    dtype, device, width = compute_dtype(param.dtype), param.device, math.prod(param.shape[1:])
     parts = [SparseGradient(r.indices, r.values, r.bags(), r.weights, True) for r in waiting]
     if grad is not None:
         parts.append(_rows_of_coo(grad))
     parts = [
         SparseGradient(
-            part.indices.contiguous(),
-            part.values.to(dtype).reshape(len(part.values), width).contiguous(),
-            part.sources,
-            None if part.weights is None else part.weights.to(dtype).contiguous(),
+            as_plain(part.indices, device),
+            as_plain(part.values, device).to(dtype).reshape(len(part.values), width),
+            None if part.sources is None else as_plain(part.sources, device),
+            None if part.weights is None else as_plain(part.weights, device).to(dtype),
             part.in_range,
         )
         for part in parts
