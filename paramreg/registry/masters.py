@@ -10,7 +10,9 @@ from paramreg.formats import HALF_DTYPES, MASTER_FORMATS, MasterFormat, saved_ma
 from paramreg.formats import MASTER_KEYS as MASTER_KEYS
 from paramreg.kernels import convert
 from paramreg.registry.tensors import (
+    can_offload,
     copy_full,
+    empty_on_host,
     is_sharded,
     laid_out_alike,
     like_shards,
@@ -27,7 +29,10 @@ class FullValue:
         param: The tensor that the model computes with.
         format: The name that a rule's ``master`` gives it, or None if no master is needed yet.
         stored: The master's tensor: float32 values, the extra bits, or None.
+        offload: Whether the master belongs in host memory while the parameter is on a device.
     """
+
+    offload = False
 
     def __init__(self, param: Tensor) -> None:
         self.param = param
@@ -45,6 +50,10 @@ class FullValue:
         return self.stored is not None and self.param.dtype in HALF_DTYPES
 
     @property
+    def is_offloaded(self) -> bool:
+        return self.offload and can_offload(self.param)
+
+    @property
     def master_bytes(self) -> int:
         return 0 if self.stored is None else self.stored.numel() * self.stored.element_size()
 
@@ -55,7 +64,10 @@ class FullValue:
 
     @torch.no_grad()
     def read(self) -> Tensor:
-        """Return the value, in float32 if there is a master. Do not write to the result."""
+        """Return the value on the parameter's device, in float32 if there is a master.
+
+        Do not write to the result.
+        """
         if self.has_master:
             self.reconcile()
         if self.stored is None or not self.has_master:
@@ -63,10 +75,10 @@ class FullValue:
         return self._decoded(self._format, self.stored)
 
     def _decoded(self, master: MasterFormat, stored: Tensor) -> Tensor:
-        if master.holds_value:
-            return stored
         param = self.param.detach()
-        value = convert.read_master(master, local(param), local(stored))
+        if master.holds_value:
+            return stored.to(param.device)
+        value = convert.read_master(master, local(param), local(stored).to(param.device))
         return like_shards(param, value)
 
     @torch.no_grad()
@@ -82,7 +94,9 @@ class FullValue:
             copy_full(param, self.stored)
         else:
             part = local_part(value, param).to(param.device).expand_as(local(param))
-            convert.write_master(self._format, local(param), local(self.stored), part)
+            extra_bits = local(self.stored).to(param.device)
+            convert.write_master(self._format, local(param), extra_bits, part)
+            local(self.stored).copy_(extra_bits)
 
     @torch.no_grad()
     def reconcile(self) -> None:
@@ -94,7 +108,8 @@ class FullValue:
         if self.has_master:
             self.follow_param()
         if self.stored is not None and self._format.holds_value and not self.param.is_meta:
-            param, master = local(self.param.detach()), local(self.stored)
+            master = local(self.stored)
+            param = local(self.param.detach()).to(master.device)
             stale = param != master.to(param.dtype)
             if stale.any():
                 torch.where(stale, param.to(master.dtype), master, out=master)
@@ -115,10 +130,17 @@ class FullValue:
             not self._format.holds_value and param.dtype != self._half
         ):
             self.drop_master()
-        elif not laid_out_alike(old, param):
-            self.stored = self._format.new_tensor(param)
+        elif not laid_out_alike(old, empty_on_host(param) if self.is_offloaded else param):
+            self.stored = self._new_master()
             if self.stored is not None and keep_bits and not (old.is_meta or param.is_meta):
                 copy_full(self.stored, old)
+
+    def _new_master(self) -> Tensor | None:
+        param = self.param.detach()
+        if self.is_offloaded:
+            copy_full(on_host := empty_on_host(param), param)
+            param = on_host
+        return self._format.new_tensor(param)
 
     def bind(self, param: Tensor) -> None:
         """Point this at the tensor that has replaced the parameter in the model."""
@@ -142,7 +164,7 @@ class FullValue:
             return
         value = self.read() if self.has_master else None
         self.format, self._half, self.stored = master, self.param.dtype, None
-        self.stored = self._format.new_tensor(self.param.detach())
+        self.stored = self._new_master()
         if self.stored is not None and value is not None:
             self.write(value)
 
@@ -162,6 +184,7 @@ class FullValue:
         self.adopt(value if dtype in HALF_DTYPES else None)
         if dtype in HALF_DTYPES:
             self.convert(master)
+            self.follow_param()
 
     def saved(self) -> dict[str, Tensor]:
         """Return the stored master under its key in ``optimizer.state``."""
@@ -184,11 +207,11 @@ class FullValue:
             self.convert(saved_format.name)
         if self.stored is None:
             return
-        part = local_part(source, param).to(param.device)
+        part = local_part(source, param)
         if saved_format is self._format:
             local(self.stored).copy_(part)
             return
-        value = local(self._decoded(saved_format, like_shards(param, part)))
+        value = local(self._decoded(saved_format, like_shards(param, part.to(param.device))))
         unchanged = local(param).clone()
         self.write(like_shards(param, value))
         if saved_format.holds_value:

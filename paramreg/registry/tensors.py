@@ -10,6 +10,8 @@ from paramreg import shards
 from paramreg.kernels.layout import HALF_DTYPES as HALF_DTYPES
 from paramreg.shards import is_sharded as is_sharded
 
+_NEVER_OFFLOADED = ("cpu", "meta")
+
 
 def local(tensor: Tensor) -> Tensor:
     """Return the part of the tensor that this rank holds."""
@@ -61,6 +63,16 @@ def laid_out_alike(tensor: Tensor, param: Tensor) -> bool:
     if is_sharded(param) or tensor.stride() == param.stride():
         return True
     return tensor.stride() == torch.empty_like(param, device="meta").stride()
+
+
+def can_offload(param: Tensor) -> bool:
+    """Whether the parameter is on a device from which its state could be moved to the host."""
+    return param.device.type not in _NEVER_OFFLOADED
+
+
+def empty_on_host(param: Tensor) -> Tensor:
+    """Return a contiguous host tensor like the parameter. It takes no memory until written to."""
+    return torch.empty_like(param.detach(), device="cpu", memory_format=torch.contiguous_format)
 
 
 def set_grad_dtype(param: Tensor, dtype: torch.dtype) -> None:

@@ -49,6 +49,8 @@ class Rule(Hyperparameters):
         masked_out_value: The value given to the other elements. With None they keep their values.
         state_bits: How many bits store each element of a large tensor's state.
         master: How a half-precision parameter's extra precision is stored.
+        offload: Keep the state and the master in host memory, and update them on the CPU. It does
+            nothing for a parameter that is on the CPU.
         modifiers: Changes to the gradient, the step or the new weight, applied in order.
 
     Attributes:
@@ -68,6 +70,7 @@ class Rule(Hyperparameters):
     masked_out_value: Real | None = real(None, ANY)
     state_bits: Literal[32, 16, 8] = added(32)
     master: Literal["float32", "extra16", "extra8", "none"] = added("float32")
+    offload: bool = added(False)
     modifiers: tuple[Modifier, ...] = added((), converter=_as_modifiers)
 
     on_touched_rows: ClassVar[bool] = True
@@ -163,7 +166,7 @@ ADDED_FIELDS = added_fields(Rule)
 
 
 def common(rule: Rule, name: str) -> Any:
-    """Return a rule's ``state_bits``, ``master`` or ``modifiers``.
+    """Return a rule's ``state_bits``, ``master``, ``offload`` or ``modifiers``.
 
     A user's subclass may have declared its own field of that name before paramreg added it. That
     field means something else, so such a rule gets the default.
@@ -172,9 +175,14 @@ def common(rule: Rule, name: str) -> Any:
 
 
 def storage_settings(rule: Rule | None) -> dict[str, Any]:
-    """Return those of the rule's ``state_bits`` and ``master`` that differ from the defaults."""
-    found = {name: common(rule, name) for name in ("state_bits", "master")} if rule else {}
+    """Return the rule's ``state_bits``, ``master`` and ``offload``, where not the default."""
+    names = ("state_bits", "master", "offload")
+    found = {name: common(rule, name) for name in names} if rule else {}
     return {name: value for name, value in found.items() if value != ADDED_FIELDS[name]}
+
+
+def wants_offload(rule: Rule | None) -> bool:
+    return rule is not None and common(rule, "offload")
 
 
 def parts_of(rule: Rule) -> dict[str, Rule | Modifier]:
