@@ -3,9 +3,10 @@
 
 import argparse
 import importlib
+from pathlib import Path
 
 import torch
-from benchmarks import peers
+from benchmarks import against, peers
 from llvmlite.binding import get_host_cpu_name
 
 ANY_DEVICE = ("dense", "rules", "memory", "sparse", "training_step")
@@ -21,9 +22,21 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(known)}")
     parser.add_argument("--device", default="cpu", type=torch.device)
     parser.add_argument("--install-peers", action="store_true", help="fetch the other libraries")
+    parser.add_argument(
+        "--against",
+        type=Path,
+        metavar="PATH",
+        help=f"compare with another checkout, in the parts {', '.join(against.PARTS)}",
+    )
     arguments = parser.parse_args()
-    device = arguments.device
+    device, other = arguments.device, arguments.against
     available = known if device.type == "cpu" else ANY_DEVICE
+    if other:
+        available = tuple(against.PARTS)
+        if not (other / "paramreg" / "__init__.py").is_file():
+            parser.error(f"{other} is not a checkout of paramreg")
+        if device.type != "cpu":
+            parser.error("--against runs only on the CPU")
     for part in set(arguments.parts) - set(available):
         parser.error(f"{part!r} is not one of {', '.join(available)}")
     if device.type == "cuda" and not torch.cuda.is_available():
@@ -35,6 +48,9 @@ def main() -> None:
     if device.type == "cuda":
         hardware = torch.cuda.get_device_name(device)
     print(f"torch {torch.__version__}, {hardware}, {torch.get_num_threads()} threads")
+    if other:
+        against.main(other, arguments.parts or list(available))
+        return
     for part in arguments.parts or available:
         print(f"\n== {part}", flush=True)
         run = importlib.import_module(f"benchmarks.{part}").main

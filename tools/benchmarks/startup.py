@@ -20,6 +20,11 @@ print(time.perf_counter() - start)
 """
 
 
+def first_step_seconds(kernel_cache: str) -> float:
+    env = os.environ | {"NUMBA_CACHE_DIR": kernel_cache}
+    return float(subprocess.check_output([sys.executable, "-c", _FIRST_STEP], env=env))
+
+
 def set_up_seconds(count: int) -> float:
     gc.collect()
     start = time.perf_counter()
@@ -34,11 +39,7 @@ def set_up_seconds(count: int) -> float:
 def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for state, limit in ("cold", 5), ("warm", 1.5):
-            command, env = (
-                [sys.executable, "-c", _FIRST_STEP],
-                os.environ | {"NUMBA_CACHE_DIR": cache},
-            )
-            seconds = float(subprocess.check_output(command, env=env))
+            seconds = first_step_seconds(cache)
             print(f"import to first step, {state} kernel cache: {seconds:.2f} s  target {limit} s")
     few, many = (min(set_up_seconds(count) for _ in range(3)) for count in (2000, 20000))
     print(f"set-up of 2,000 and 20,000 parameters: {few:.2f} and {many:.2f} s, {many / few:.1f}x")
