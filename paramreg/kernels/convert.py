@@ -1,6 +1,7 @@
 """Reading and writing whole tensors in any storage format, outside an optimizer step.
 
-Writes round to nearest. The work is done in slices, so that temporary tensors stay small.
+Writes round to nearest, unless their name says otherwise. The work is done in slices, so that
+temporary tensors stay small.
 """
 
 import functools
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from paramreg.formats import ROUND_TO_NEAREST, MasterFormat, StateFormat
+from paramreg.kernels.capacity import element_hash
 from paramreg.kernels.eager import Memory, evaluate
 from paramreg.kernels.fast_path import general_only
 from paramreg.kernels.kernel import GRAD, Buffer, Kernel
@@ -71,6 +73,20 @@ def write_state(state_format: StateFormat, parts: Sequence[Tensor], value: Tenso
     storage, _, write = _state_converter(state_format)
     buffers = storage.as_buffers(dict(zip(state_format.keys(""), parts, strict=True)))
     _run(write, value.expand(parts[0].shape), buffers, row_dims=parts[-1].ndim - 1)
+
+
+def round_stochastically(target: Tensor, value: Tensor, seed: Sequence[int]) -> None:
+    """Store float32 values in a contiguous bfloat16 tensor, without bias.
+
+    ``seed`` is three integers, which choose the random bits.
+    """
+    size, start = _CPU_SLICE if target.is_cpu else _ACCELERATOR_SLICE, 0
+    keys = element_hash(*seed), element_hash(*seed[::-1])
+    for part, values in zip(target.view(-1).split(size), value.flatten().split(size), strict=True):
+        indices = torch.arange(start, start := start + len(part), device=part.device)
+        noise = (element_hash(indices, *keys) & 0xFFFF).to(torch.int32)
+        rounded = ((values.contiguous().view(torch.int32) + noise) & ~0xFFFF).view(torch.float32)
+        part.copy_(torch.where(values.isfinite(), rounded, values))
 
 
 @functools.cache

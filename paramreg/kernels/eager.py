@@ -190,6 +190,8 @@ class _Evaluation:
 
     def _compute(self, node: Expr) -> Tensor:
         first, *others = node.args
+        if node.op == "row_max":
+            return self.elements(first).amax(-1, keepdim=True)
         if node.op == "row_mean":
             return self.elements(first).mean(-1, keepdim=True)
         if node.op in BLOCK_REDUCTIONS:

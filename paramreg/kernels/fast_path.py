@@ -11,7 +11,7 @@ from collections.abc import Iterable
 import attrs
 
 from paramreg.kernels.kernel import Kernel
-from paramreg.rules.expression import Expr, Per, in_order, rewritten
+from paramreg.rules.expression import ROW_REDUCTIONS, Expr, Per, in_order, rewritten
 
 _GENERAL, _FAST, _FIRST_CONDITION = range(3)  # the arguments of a shortcut
 
@@ -31,15 +31,15 @@ def with_fast_path(kernel: Kernel) -> Kernel:
     general = dict(zip(kernel.nodes, without_shortcuts(kernel.nodes), strict=True))
     fast: dict[Expr, Expr] = {}
     conditions: dict[Expr, None] = {}
-    # A row mean depends on every block of the row, so it always takes the general form.
-    for node in in_order(kernel.results, stop_at=["row_mean"]):
+    # A row reduction depends on every block of the row, so it always takes the general form.
+    for node in in_order(kernel.results, stop_at=ROW_REDUCTIONS):
         if node.per not in (Per.ELEMENT, Per.BLOCK):
             fast[node] = general[node]
         elif node.op == "shortcut":
             fast[node] = fast[node.args[_FAST]]
             conditions |= dict.fromkeys(fast[each] for each in node.args[_FIRST_CONDITION:])
         else:
-            fast[node] = _with_arguments(node, [fast[argument] for argument in node.args])
+            fast[node] = with_arguments(node, [fast[argument] for argument in node.args])
     resolved = kernel.with_results(general[result] for result in kernel.results)
     if not conditions:
         return resolved
@@ -47,7 +47,8 @@ def with_fast_path(kernel: Kernel) -> Kernel:
     return attrs.evolve(resolved, fast=attrs.evolve(fast_kernel, requires=tuple(conditions)))
 
 
-def _with_arguments(node: Expr, arguments: list[Expr]) -> Expr:
+def with_arguments(node: Expr, arguments: list[Expr]) -> Expr:
+    """Return the node with other arguments, or the node itself if they are its own."""
     if all(map(operator.is_, arguments, node.args)):
         return node
     return Expr(node.op, *arguments, label=node.label, per=node.stated_per)

@@ -22,9 +22,11 @@ from paramreg.formats import (
     StateFormat,
 )
 from paramreg.formats import HALF_DTYPES as HALF_DTYPES
+from paramreg.kernels.sharded_view import ShardedShape, ShardedView
 from paramreg.rules import Rule, State
 from paramreg.rules.base import common, state_of
 from paramreg.rules.expression import Per
+from paramreg.shards import Splits
 
 _RESERVED_KEYS = ("step", *MASTER_KEYS)
 _MIN_NARROW_ELEMENTS = 4096  # smaller tensors keep their state in full precision
@@ -36,11 +38,19 @@ def compute_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class StoredTensor(NamedTuple):
-    """A tensor in ``optimizer.state``. If ``by_rows`` is set, it is sharded like its parameter."""
+    """A tensor in ``optimizer.state``.
+
+    Attributes:
+        shape: Its full shape.
+        dtype: Its dtype.
+        splits: How it is sharded over its parameter's mesh. With none, it is a plain tensor.
+        like_param: Whether it has its parameter's shape and strides.
+    """
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    by_rows: bool
+    splits: Splits
+    like_param: bool
 
 
 @attrs.frozen
@@ -48,6 +58,7 @@ class StateField:
     """One ``State`` of a rule or modifier, under the key ``prefix + name``.
 
     ``per`` is None for state that only matrix stages use. ``first`` is the initial value.
+    ``shape`` is the one that it has in a ``state_dict``, and without sharding.
     """
 
     prefix: str
@@ -77,6 +88,9 @@ class StateLayout:
         view: The rule's ``matrix_view``, as ``(matrices, rows, columns)``.
         master: The format of the master, or None if the parameter is not half precision.
         fields: The state that the rule and its modifiers declare.
+        splits: How the parameter is sharded.
+        unsharded_format: The format that per-element state would have without sharding, if that
+            is narrower than the one it has.
     """
 
     shape: tuple[int, ...]
@@ -84,6 +98,8 @@ class StateLayout:
     view: tuple[int, int, int]
     master: MasterFormat | None
     fields: tuple[StateField, ...] = ()
+    splits: Splits = ()
+    unsharded_format: StateFormat | None = None
 
     @functools.cached_property
     def row_shape(self) -> tuple[int, ...]:
@@ -115,19 +131,33 @@ class StateLayout:
             Per.COLUMN: (*stack, columns),
         }.get(per, ())
 
+    @functools.cached_property
+    def sharding(self) -> ShardedView:
+        stack_dims = None if self.stack_shape is None else len(self.stack_shape)
+        return ShardedView(self.shape, self.view, stack_dims, len(self.row_shape), self.splits)
+
     def tensors_of(self, field: StateField) -> dict[str, StoredTensor]:
         """Return the tensors that store a field, by key."""
-        by_rows = field.per in (Per.ELEMENT, Per.ROW) or (
-            field.per == Per.COLUMN and bool(self.stack_shape)
-        )
-        return {
-            field.key + part.suffix: StoredTensor(
-                field.shape if part.per is None else self.shape_at(part.per),
-                part.dtype or compute_dtype(self.dtype),
-                by_rows,
-            )
-            for part in field.format.parts
-        }
+        tensors = {}
+        for part in field.format.parts:
+            per = part.per or field.per
+            shape, splits = self._sharded_shape(per) or (field.shape, ())
+            like_param = per in (Per.ELEMENT, Per.ROW) and shape == self.shape
+            dtype = part.dtype or compute_dtype(self.dtype)
+            tensors[field.key + part.suffix] = StoredTensor(shape, dtype, splits, like_param)
+        return tensors
+
+    def _sharded_shape(self, per: Per | None) -> ShardedShape | None:
+        match per:
+            case Per.ELEMENT:
+                return ShardedShape(self.shape, self.splits)
+            case Per.BLOCK:
+                return self.sharding.of_blocks()
+            case Per.ROW:
+                return self.sharding.of_rows()
+            case Per.COLUMN:
+                return self.sharding.of_columns()
+        return None
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -138,7 +168,7 @@ class StateLayout:
     def formats(self) -> Hashable:
         """The parts of the layout that a kernel's code depends on."""
         state = tuple((f.prefix, f.name, f.per, f.format, f.first == "param") for f in self.fields)
-        return self.dtype, self.master, state
+        return self.dtype, self.master, state, self.sharding.buffers
 
     @property
     def state_bytes(self) -> int:
@@ -158,7 +188,9 @@ def master_format(rule: Rule, dtype: torch.dtype) -> str:
     return master.name
 
 
-def layout_of(rule: Rule, shape: Sequence[int], dtype: torch.dtype) -> StateLayout:
+def layout_of(
+    rule: Rule, shape: Sequence[int], dtype: torch.dtype, splits: Splits = ()
+) -> StateLayout:
     """Describe what ``rule`` keeps for a parameter. Raise if the rule's formats cannot serve it."""
     master = MASTER_FORMATS[master_format(rule, dtype)] if dtype in HALF_DTYPES else None
     wanted, shape = STATE_FORMATS[common(rule, "state_bits")], tuple(shape)
@@ -169,7 +201,7 @@ def layout_of(rule: Rule, shape: Sequence[int], dtype: torch.dtype) -> StateLayo
         for prefix, declared in state_of(rule, shape).items()
         for name, each in declared.items()
     )
-    return _layout(shape, dtype, tuple(rule.matrix_view(shape)), master, wanted, state)
+    return _layout(shape, dtype, tuple(rule.matrix_view(shape)), master, wanted, state, splits)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -180,15 +212,19 @@ def _layout(
     master: MasterFormat | None,
     wanted: StateFormat,
     state: tuple[tuple[str, str, State], ...],
+    splits: Splits,
 ) -> StateLayout:
-    bare = StateLayout(shape, dtype, view, master)
+    bare = StateLayout(shape, dtype, view, master, splits=splits)
     bare.shape_at(Per.ROW)  # raises if the view does not fit the shape
-    fields = tuple(_field(bare, *declared, _format_for(bare, wanted)) for declared in state)
+    unsharded = _format_for(bare, wanted) if state else FULL_PRECISION
+    chosen = unsharded if bare.sharding.of_blocks() else unsharded.without_blocks()
+    fields = tuple(_field(bare, *declared, chosen) for declared in state)
     keys = [*_RESERVED_KEYS, *(key for field in fields for key in bare.tensors_of(field))]
     for key in keys:
         if keys.count(key) > 1:
             raise ConfigError(f"The key {key!r} is taken. Give the state another name.")
-    return attrs.evolve(bare, fields=fields)
+    is_widened = chosen is not unsharded and any(f.per and f.format is chosen for f in fields)
+    return attrs.evolve(bare, fields=fields, unsharded_format=unsharded if is_widened else None)
 
 
 def _format_for(layout: StateLayout, wanted: StateFormat) -> StateFormat:
@@ -207,7 +243,8 @@ def _field(
     layout: StateLayout, prefix: str, name: str, state: State, element_format: StateFormat
 ) -> StateField:
     if state.shape is not None:
-        return StateField(prefix, name, None, FULL_PRECISION, state.shape, state.first)
+        chosen = FULL_PRECISION if state.exact else element_format.without_blocks()
+        return StateField(prefix, name, None, chosen, state.shape, state.first)
     per = Per[state.per.upper()]
     chosen = element_format if per == Per.ELEMENT and not state.exact else FULL_PRECISION
     return StateField(prefix, name, per, chosen, layout.shape_at(per), state.first)

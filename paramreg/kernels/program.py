@@ -9,22 +9,23 @@ from typing import Any
 
 from paramreg.errors import ConfigError
 from paramreg.formats import ROUND_TO_NEAREST
-from paramreg.formats.int32 import element_index, tensor_int
+from paramreg.formats.int32 import Int32, element_index, tensor_int
 from paramreg.kernels import capacity
-from paramreg.kernels.fast_path import general_only
+from paramreg.kernels.fast_path import general_only, with_arguments
 from paramreg.kernels.kernel import GRAD, Kernel
 from paramreg.kernels.layout import (
     StateField,
     StateLayout,
 )
 from paramreg.kernels.noise import RoundingNoise
+from paramreg.kernels.sharded_view import COLUMN_OFFSETS, FULL_WIDTH, ROW_OFFSETS
 from paramreg.kernels.signs import non_negative_fields
-from paramreg.kernels.stages import BARRIERS, Stages, cut
+from paramreg.kernels.stages import BARRIERS, CUT_ROW, Stages, cut
 from paramreg.kernels.storage import Storage
 from paramreg.kernels.tracing import Tracer, scalar_values
 from paramreg.rules import Rule, ops
 from paramreg.rules.base import ADDED_FIELDS, parts_of
-from paramreg.rules.expression import Expr, Per, in_order, rewritten
+from paramreg.rules.expression import ROW_REDUCTIONS, Expr, Per, in_order, rewritten
 from paramreg.rules.fields import added_fields
 from paramreg.rules.hyperparameters import map_real
 
@@ -46,7 +47,9 @@ class Program:
     def __init__(self, rule: Rule, layout: StateLayout) -> None:
         has_codes = not all(field.format.holds_floats for field in layout.fields)
         non_negative = non_negative_fields(rule, layout.fields) if has_codes else ()
-        self.storage = storage = Storage(layout.dtype, layout.master, layout.fields, non_negative)
+        self.storage = storage = Storage(
+            layout.dtype, layout.master, layout.fields, non_negative, layout.sharding.buffers
+        )
         old = {field: storage.read_state(field) for field in layout.fields if field.per is not None}
         tracer, noise, self._active = Tracer(rule, old), RoundingNoise(), _inside_capacity_mask()
         value = tracer.new_value(storage.read_value(), GRAD.load(), self._active)
@@ -77,8 +80,11 @@ class Program:
         averager = Tracer(rule, old)
         self._average = averager.averaged_value(storage.read_value())
         self._average_names = averager.scalars
-        if self._average is not None and any(n.op in BARRIERS for n in in_order([self._average])):
-            raise ConfigError("averaged_value cannot reduce over a column or a tensor.")
+        average = [] if self._average is None else self._on_shards([self._average])
+        if any(node.op in BARRIERS for node in in_order(average)):
+            raise ConfigError(
+                "averaged_value cannot reduce over a column, a tensor or a row that is sharded."
+            )
 
     def _unmasked(self, values: list[Expr]) -> list[Expr]:
         """Return ``values`` as they are for an element inside the capacity mask."""
@@ -86,11 +92,33 @@ class Program:
             values, lambda n: n.args[1] if n.op == "where" and n.args[0] is self._active else None
         )
 
+    def _on_shards(self, values: list[Expr]) -> list[Expr]:
+        """Make ``values`` refer to the full tensor, for shards that are not one run of it."""
+        buffers = self.storage.buffers
+        if ROW_OFFSETS not in buffers:
+            return values
+        index = element_index()
+        for key in (key for key in (ROW_OFFSETS, COLUMN_OFFSETS) if key in buffers):
+            index += Int32(buffers[key].load())
+        values = rewritten(values, lambda node: index.node if node.op == "index" else None)
+        if FULL_WIDTH not in buffers:
+            return values
+        width, copies = buffers[FULL_WIDTH].load(), dict[Expr, Expr]()
+        for node in in_order(values):
+            arguments = [copies[argument] for argument in node.args]
+            if node.op in ROW_REDUCTIONS:
+                copies[node] = Expr(CUT_ROW, *arguments, label=node.op, per=Per.ROW)
+            elif (node.op, node.label) == ("tensor_int", "width"):
+                copies[node] = width
+            else:
+                copies[node] = with_arguments(node, arguments)
+        return [copies[value] for value in values]
+
     def stages(self, masked: bool) -> Stages:
         """Return what to run. The kernels apply the capacity mask only if ``masked`` is set."""
         if masked not in self._stages:
             values = [*self._stores.values(), *self._readable.values()]
-            found = iter(values if masked else self._unmasked(values))
+            found = iter(self._on_shards(values if masked else self._unmasked(values)))
             stores, readable = ({b: next(found) for b in p} for p in (self._stores, self._readable))
             buffers = GRAD.place + 1 + len(self.storage.buffers)
             self._stages[masked] = cut(stores, readable, self.storage.compute_dtype, buffers)
@@ -109,7 +137,7 @@ class Program:
         assert self._average is not None
         value = self._average
         value = ops.where(self._active, value, self.storage.read_value()) if masked else value
-        stores = self.storage.write_value(value, ROUND_TO_NEAREST)
+        stores = self.storage.write_value(self._on_shards([value])[0], ROUND_TO_NEAREST)
         return general_only(Kernel(self.storage.compute_dtype, stores))
 
     def average_scalars(self, rule: Rule, step: int) -> list[float]:

@@ -18,7 +18,8 @@ from paramreg.kernels.fast_path import general_only, with_fast_path
 from paramreg.kernels.kernel import Buffer, Kernel, Total
 from paramreg.rules.expression import Expr, Per, in_order, rewritten
 
-BARRIERS = ("sum", "mean", "norm", "max", "rule_sum", "column_mean", "on_matrices")
+CUT_ROW = "cut_row"  # a reduction over a row that spans shards; its label is the operation
+BARRIERS = ("sum", "mean", "norm", "max", "rule_sum", "column_mean", "on_matrices", CUT_ROW)
 
 
 class ColumnMeans(NamedTuple):
@@ -26,6 +27,13 @@ class ColumnMeans(NamedTuple):
 
     sums: Buffer
     means: Buffer
+
+
+class RowReduction(NamedTuple):
+    """Combine the results of ``op`` that a kernel left for each shard's part of each row."""
+
+    op: str
+    values: Buffer
 
 
 class RuleSum(NamedTuple):
@@ -41,7 +49,7 @@ class MatrixStage(NamedTuple):
     operands: tuple[Buffer, ...]
 
 
-Stage: TypeAlias = Kernel | ColumnMeans | RuleSum | MatrixStage
+Stage: TypeAlias = Kernel | ColumnMeans | RowReduction | RuleSum | MatrixStage
 
 
 @attrs.frozen(eq=False)
@@ -170,6 +178,11 @@ class _Cutter:
                 stores.update(zip(operands, node.args, strict=True))
                 after.append(MatrixStage(node.label, operands))
                 found[node] = operands[0].load()
+            elif node.op == CUT_ROW:
+                values = self._temporary(Per.ROW, self._compute_dtype)
+                stores[values] = Expr(node.label, *node.args, per=Per.ROW)
+                after.append(RowReduction(node.label, values))
+                found[node] = values.load()
             elif node.op == "column_mean":
                 sums = self._temporary(Per.COLUMN, torch.float64)
                 column_sums[sums], means = (

@@ -22,6 +22,7 @@ class Storage:
         master: The format of its master, or None if it is not half precision.
         fields: Its state.
         non_negative: The fields that are not expected to hold negative values.
+        extra: The key and the level of each further int32 buffer, as in ``ShardedView.buffers``.
 
     Attributes:
         compute_dtype: The dtype of the arithmetic.
@@ -34,6 +35,7 @@ class Storage:
         master: MasterFormat | None,
         fields: Sequence[StateField],
         non_negative: Collection[StateField] = (),
+        extra: Sequence[tuple[str, Per]] = (),
     ) -> None:
         self._dtype, self._master, self._non_negative = dtype.to_real(), master, non_negative
         self.compute_dtype = compute_dtype(self._dtype)
@@ -46,6 +48,8 @@ class Storage:
             if field.per is not None:
                 for part in field.format.parts:
                     self._add(field.key + part.suffix, part.per or field.per, part.kernel_dtype)
+        for key, per in extra:
+            self._add(key, per, torch.int32)
 
     def _add(self, key: str, per: Per, dtype: torch.dtype | None) -> None:
         place = GRAD.place + 1 + len(self.buffers)

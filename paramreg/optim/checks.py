@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from paramreg import torch_private
+from paramreg import shards, torch_private
 from paramreg.errors import ConfigError
 from paramreg.kernels.layout import StateLayout, layout_of
 from paramreg.kernels.program import Program, program_for
-from paramreg.optim import sharding
 from paramreg.registry import ParamInfo
 from paramreg.registry.decisions import Decision
 from paramreg.rules import Rule
@@ -36,10 +35,11 @@ class Resolver:
             if (own := rule.for_parameter(info)) is not rule:
                 rule = self._rules.setdefault(own, own)
             param = info.param
-            key = id(rule), param.shape, param.dtype
+            splits = shards.splits_of(param)
+            key = id(rule), param.shape, param.dtype, splits
             if key not in self._resolved:
                 rule.check_shape(param.shape)
-                layout = layout_of(rule, param.shape, param.dtype)
+                layout = layout_of(rule, param.shape, param.dtype, splits)
                 if (alike := (id(rule), layout.formats)) not in self._programs:
                     self._programs[alike] = program_for(rule, layout)
                 self._resolved[key] = ResolvedRule(rule, layout, self._programs[alike])
@@ -93,19 +93,21 @@ def needs_positions(resolved: ResolvedRule) -> bool:
 
 def _obstacle(info: ParamInfo, resolved: ResolvedRule) -> str | None:
     """Return the reason why the rule cannot train this parameter, or None."""
-    rule, layout, program = resolved
+    _, layout, program = resolved
     if info.param.is_complex():
         is_plain = not needs_positions(resolved) and program.uses.isdisjoint(
             ("on_matrices", "mean")
         )
         return None if is_plain else "is complex"
-    if not sharding.shard_groups(info.param):
+    if any(placement.is_partial() for placement in getattr(info.param, "placements", ())):
+        return "is a Partial DTensor. Redistribute it to Shard or Replicate"
+    if not any(layout.splits):
         return None
-    by_rows = sharding.first_index(info.param) is not None and bool(layout.row_shape)
-    if rule.foreign_prefix or ((needs_positions(resolved) or info.sparse) and not by_rows):
-        return "is sharded in this way"
-    if program.uses_columns and layout.stack_shape is None:
-        return "is sharded across the matrices of its view"
+    if info.sparse and layout.sharding.buffers:
+        return "has sparse gradients but is not sharded by whole rows. Use Shard(0) or sparse=False"
+    splits_matrices = any(map(layout.sharding.cuts_columns, layout.splits))
+    if program.uses_columns and layout.stack_shape is None and splits_matrices:
+        return "is sharded along a dimension that matrix_view divides into several matrices"
     return None
 
 

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from paramreg.errors import ConfigError, RegistryError, list_names
 from paramreg.kernels.launcher import Operands
 from paramreg.kernels.layout import HALF_DTYPES, master_format
 from paramreg.kernels.storage import MASTER, PARAM
-from paramreg.optim import sharding
-from paramreg.optim.checks import ResolvedRule, Resolver, has_mask
+from paramreg.optim import matrix_state, saved_shards, sharding
+from paramreg.optim.checks import ResolvedRule, Resolver, has_mask, needs_positions
 from paramreg.optim.state import fill_field, fit_state
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.decisions import Assignment, Decision, Owner
@@ -23,6 +24,7 @@ from paramreg.registry.registry import AssignedRegistry
 from paramreg.rules import Rule
 from paramreg.rules.base import storage_settings
 from paramreg.rules.expression import Per
+from paramreg.shards import is_sharded
 
 States = dict[Tensor, dict[str, Any]]
 
@@ -38,9 +40,11 @@ class OptimizerEntry:
         resolved: The rule with its state layout and program. It is None for a frozen parameter
             that has never been trained.
         first_storage: The ``state_bits`` and ``master`` that the optimizer was constructed with.
+        matrix_owner: The rank that keeps the state of its matrix stages, or None if all ranks do.
     """
 
     resolved: ResolvedRule | None = None
+    matrix_owner: matrix_state.MatrixOwner | None = None
 
     def __init__(self, info: AssignedInfo) -> None:
         self.info, self.key = info, info.param
@@ -71,8 +75,31 @@ class OptimizerEntry:
         if self.resolved is not None:
             if old is not None:
                 self._drop_outdated(old, self.resolved)
-            fit_state(info, self.resolved.rule, self.resolved.layout, state)
+            if self.resolved.program.has_matrix_state:
+                matrix_state.keep_if_owner(self.as_holder(self.resolved))
+            keeps_matrix_state = matrix_state.is_kept_here(self.matrix_owner)
+            fit_state(info, self.resolved.rule, self.resolved.layout, state, keeps_matrix_state)
         state.update(info.value.saved())
+
+    def as_holder(self, resolved: ResolvedRule) -> matrix_state.Holder:
+        return matrix_state.Holder(self.info, resolved, self.state, self.matrix_owner)
+
+    def copy_matrix_state_to_all(self) -> None:
+        """Give every rank the state that one rank owns, until the optimizer next fits its state."""
+        if self.matrix_owner is not None and self.resolved is not None:
+            self.state.update(matrix_state.copied_to_all(self.as_holder(self.resolved)))
+            self.matrix_owner = None
+
+    def saved_state(self) -> dict[str, Any]:
+        """Return its state with the keys and shapes of one process. All ranks must call this."""
+        if self.resolved is None:
+            return self.state
+        saved = self.state | saved_shards.for_saving(self.resolved.layout, self.state)
+        if self.matrix_owner is None:
+            return saved
+        owned = matrix_state.for_saving(self.as_holder(self.resolved))
+        # The keys are in the same order on every rank, as those who gather them expect.
+        return {key: value for key, value in saved.items() if key not in owned} | owned
 
     def _drop_outdated(self, old: ResolvedRule, new: ResolvedRule) -> None:
         """Drop the state of removed modifiers, and state whose shape the new rule has changed."""
@@ -96,12 +123,13 @@ class OptimizerEntry:
         assert self.resolved is not None
         info, storage = self.info, self.resolved.program.storage
         tensors = {PARAM: info.param, MASTER: info.value.stored} | self.state
-        plain = {key: sharding.local(tensors[key]) for key in storage.buffers}
+        plain = {key: sharding.local(tensors[key]) for key in storage.buffers if key in tensors}
         for tensor in plain.values():
             require_memory(info, tensor)
-        view = sharding.local_view(info.param, self.resolved.layout)
-        first_index = sharding.first_index(info.param) or 0
-        buffers = storage.as_buffers(plain)
+        view, first_index, offsets = sharding.local_shard(
+            info.name, info.param, self.resolved.layout, needs_positions(self.resolved)
+        )
+        buffers = storage.as_buffers(plain | offsets)
         return Operands(info.name, plain[PARAM], buffers, view, first_index, info.param.numel())
 
 
@@ -195,18 +223,39 @@ class OptimizerEntries:
 
     @torch.inference_mode(False)  # state made in inference mode could never be updated
     @torch.no_grad()
-    def fit(self, states: States) -> None:
+    def fit(self, states: States, replicas: dist.ProcessGroup | None) -> None:
         """Fit every entry, and refill ``states``. Edits that were made to ``states`` are kept."""
         resolver = Resolver()
         for entry in self:
             entry.state = states.get(entry.key) or states.get(entry.info.param) or {}
         try:
+            self._assign_matrix_owners(resolver, replicas)
             for entry in self:
                 entry.fit(resolver)
         finally:
             states.clear()
             states.update({entry.key: entry.state for entry in self if entry.state})
         self.share_rule_state()
+
+    def _assign_matrix_owners(self, resolver: Resolver, replicas: dist.ProcessGroup | None) -> None:
+        """Choose who keeps each parameter's matrix state, before any of it is allocated."""
+        holders = {}
+        for entry in self:
+            info, rule, old = entry.info, entry.info.optimizer, entry.resolved
+            if entry.family != family_of(rule):
+                entry.matrix_owner = None
+            has_peers = replicas is not None or entry.matrix_owner or is_sharded(info.param)
+            if has_peers and rule is not None and (info.trainable or "step" in entry.state):
+                new = resolver.resolve(info, rule)
+                if old is not None and old.layout.fields != new.layout.fields:
+                    entry.copy_matrix_state_to_all()
+                if new.program.has_matrix_state:
+                    holders[entry] = entry.as_holder(new)
+                else:
+                    entry.matrix_owner = None
+        owners = matrix_state.reassigned(list(holders.values()), replicas)
+        for entry, owner in zip(holders, owners, strict=True):
+            entry.matrix_owner = owner
 
     def follow_rules(self) -> bool:
         """Take up new hyperparameters. Return False if an entry needs other state or kernels."""

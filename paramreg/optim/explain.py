@@ -38,13 +38,15 @@ def describe(
         rule, param, trains = decision.rule, info.param, not (decision.frozen or info.computed)
         if rule is not None and id(rule) not in texts:
             texts[id(rule)] = repr(rule)
-        master_bytes, state_bytes = info.value.master_bytes, 0
+        master_bytes, state_bytes, notes = info.value.master_bytes, 0, {}
         if rule is not None and trains:
             own, layout, _ = resolver.resolve(info, rule)
             master_bytes, state_bytes = (
                 layout.master_bytes,
                 layout.state_bytes + _torch_state_bytes(own, param),
             )
+            if layout.unsharded_format is not None:
+                notes = {"note": "with 16-bit state, as the shards cut 8-bit blocks"}
         elif trains and param.dtype in HALF_DTYPES:
             master_bytes = master_bytes or 4 * param.numel()
         rows.append(
@@ -60,6 +62,7 @@ def describe(
                 "weight_bytes": param.numel() * param.element_size(),
                 "master_bytes": master_bytes,
                 "state_bytes": state_bytes,
+                **notes,
             }
         )
     return rows
@@ -114,7 +117,7 @@ def _with_lr_scale_per_row(rows: list[Row]) -> list[Row]:
 def _heading(row: Row) -> str:
     if "computed" in row["tags"]:
         return "computed: saved, never optimised"
-    rule = row["rule"] or "no rule"
+    rule = ", ".join(filter(None, [row["rule"] or "no rule", row.get("note")]))
     text = rule if row["trainable"] else f"frozen, otherwise {rule}" if row["rule"] else "frozen"
     return f"{text}  <- {row['decided_by']}" if row["decided_by"] else text
 

@@ -22,8 +22,12 @@ def optimizer_for(
 
 
 def share_matrix_work(optimizer: RegistryOptimizer, replicas: dist.ProcessGroup | None) -> None:
-    """Split the matrix stages of unsharded parameters among ranks that have equal gradients."""
+    """Split the matrix stages of unsharded parameters among ranks that have equal gradients.
+
+    Each rank then keeps only its share of their state, so all ranks must call ``state_dict``.
+    """
     optimizer._stepper.replicas = replicas
+    optimizer._drop_plan()
 
 
 def has_averages(optimizer: RegistryOptimizer) -> bool:

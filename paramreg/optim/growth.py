@@ -125,15 +125,23 @@ def inherit_state(
         origin = origin._replace(index_map=origin.index_map.without_copies())
         was_trained = "step" in origin.state and bool(_read(origin.state["step"]))
         keeps_state = was_trained and origin.family == entry.family
-        if keeps_state and old_entries and origin.index_map.is_identity:
+        old, owner = (old_entries or {}).get(entry.info.name), entry.matrix_owner
+        is_unchanged = old is not None and origin.index_map.is_identity
+        if keeps_state and not is_unchanged:  # every rank follows the same map, on all the state
+            for each in filter(None, (old, entry)):
+                each.copy_matrix_state_to_all()
+        if keeps_state and old is not None and is_unchanged:
             entry.state.update(origin.state)
-            entry.resolved = old_entries[entry.info.name].resolved
+            entry.resolved, entry.matrix_owner = old.resolved, old.matrix_owner
             _add_new_elements(entry, origin, resolver)
         elif keeps_state and _can_follow(entry, origin, resolver):
             entry.fit(resolver)
             _match_state_to_weights(entry, optimizer.updates, steps)
             _add_new_elements(entry, origin, resolver)
             _copy_state(entry, origin)
+            if owner is not None:  # drop the other ranks' copies before the next parameter
+                entry.matrix_owner = owner
+                entry.fit(resolver)
         else:
             _match_state_to_weights(entry, optimizer.updates, steps)
             restarted += [entry.info.name] if was_trained and entry.info.trainable else []

@@ -40,7 +40,8 @@ class GroupKey(NamedTuple):
     device: torch.device
     usual_grad_dtype: torch.dtype
     shard_groups: sharding.ShardGroups
-    columns_span_shards: bool
+    groups_cutting_rows: sharding.ShardGroups
+    groups_cutting_columns: sharding.ShardGroups
     wrapped: bool  # a DTensor or a complex tensor, whose gradient must be unwrapped
     fusable: bool
     row_major: bool
@@ -50,14 +51,15 @@ def key_of(member: Member) -> GroupKey:
     param, resolved = member.entry.info.param, member.entry.resolved
     assert resolved is not None
     row_major = is_fusable(member.operands, row_major=True)
-    groups = sharding.shard_groups(param)
+    view, uses_columns = resolved.layout.sharding, resolved.program.uses_columns
     return GroupKey(
         resolved.program,
         has_mask(resolved.rule),
         param.device,
         ((param.grad_dtype or param.dtype) if param.grad is None else param.grad.dtype).to_real(),
-        groups,
-        bool(groups) and resolved.program.uses_columns and not resolved.layout.stack_shape,
+        sharding.shard_groups(param),
+        sharding.shard_groups(param, view.cuts_rows),
+        sharding.shard_groups(param, view.cuts_columns) if uses_columns else (),
         is_sharded(param) or param.is_complex(),
         row_major
         or (not needs_positions(resolved) and is_fusable(member.operands, row_major=False)),

@@ -1,4 +1,4 @@
-"""The capacity masks that the next step will use, for those who want to look at them."""
+"""Inspecting the capacity masks that the next step will use."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from paramreg.registry import ParamInfo
 
 
 def mask_of(info: ParamInfo, seed: int, updates: int) -> Tensor:
-    """True where the parameter may train, over its full shape."""
+    """Return a plain tensor of the parameter's full shape, true where an element may train."""
     key, threshold = capacity.mask_key(seed, info.name), 0
     if info.trainable and info.optimizer is not None:
         rule: Any = info.optimizer.at(updates)
@@ -20,7 +20,7 @@ def mask_of(info: ParamInfo, seed: int, updates: int) -> Tensor:
 
 
 def active_share(infos: Sequence[ParamInfo], updates: int) -> float:
-    """The expected share of the trainable elements that lie inside their masks."""
+    """Return the expected fraction of trainable elements that the masks let train."""
     rules = {id(info.optimizer): info.optimizer for info in infos if info.trainable}
     current: dict[int, Any] = {key: rule.at(updates) for key, rule in rules.items() if rule}
     active = total = 0.0

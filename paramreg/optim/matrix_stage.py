@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,117 +10,113 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paramreg.errors import ConfigError
+from paramreg import shards
+from paramreg.errors import ConfigError, TrainingError
+from paramreg.kernels import convert
 from paramreg.kernels.stages import MatrixStage
-from paramreg.optim import sharding
 from paramreg.optim.launch_group import LaunchGroup
-from paramreg.registry.tensors import full_tensor, like_shards, local_part
+from paramreg.optim.matrix_exchange import Loads, Route, gather, scatter
+from paramreg.optim.matrix_state import matrix_keys, mesh_axes
 
 Stacks = dict[int, list[Tensor]]  # by member, each operand as (matrices, rows, columns)
 
 
 class MatrixWork:
-    """The matrix stages of one group in one step.
+    """The matrix stages of one launch group in one step.
 
-    A stage with state of its own runs on every rank, on copies of that state, which ``commit``
-    stores. Any other is dealt out among the ranks that hold shards, or else among the ``replicas``.
+    A stage with state of its own runs on the rank that owns that state. It works on copies, which
+    ``commit`` stores. Other stages are assigned anew in each step, to the ranks that hold shards of
+    the matrix, or else to the ``replicas``.
 
     Attributes:
         ranks: How many ranks share the work.
     """
 
     def __init__(self, group: LaunchGroup, replicas: dist.ProcessGroup | None) -> None:
-        self._group, self._states = group, dict[int, SimpleNamespace]()
-        shard_groups = group.key.shard_groups
-        self._peers = shard_groups[-1] if shard_groups else replicas
-        self.ranks = 1 if self._peers is None else self._peers.size()
-        self._loads = [0] * self.ranks
+        self._group, self._states, self._loads = group, dict[int, SimpleNamespace](), Loads()
+        shares = replicas is not None and replicas.size() > 1 and not group.key.shard_groups
+        self._replicas = (replicas,) if replicas is not None and shares else ()
+        self.ranks = math.prod(each.size() for each in group.key.shard_groups + self._replicas)
 
     def run(self, stage: MatrixStage, members: Sequence[int]) -> None:
         """Write the stage's result over these members' first operands."""
-        group, temporaries = self._group, self._group.inputs.temporaries
-        parts: dict[int, Any] = {
-            i: [temporaries[b.place][i] for b in stage.operands] for i in members
+        group = self._group
+        members = [index for index in members if group.operands[index].full_size]
+        routes = self._routes(members)
+        parts = [[group.inputs.temporaries[b.place][i] for i in members] for b in stage.operands]
+        wholes: list[list[Any]] = [gather(routes, each) for each in parts]  # type: ignore[arg-type]
+        stacks = {
+            index: [each[n].reshape(-1, *group.resolved(index).layout.view[1:]) for each in wholes]
+            for n, index in enumerate(members)
+            if wholes[0][n] is not None
         }
-        here, dealt = {}, {}
-        for index in (index for index in members if group.operands[index].full_size):
-            param, layout = group.params[index], group.method(index).layout
-            by_rows = sharding.first_index(param) is not None and len(group.key.shard_groups) < 2
-            if group.program.has_matrix_state or not by_rows:
-                full = [full_tensor(like_shards(param, part)) for part in parts[index]]
-                (result,) = self._apply(
-                    stage, {index: [t.reshape(layout.view) for t in full]}
-                ).values()
-                parts[index][0].copy_(local_part(result.reshape(layout.shape), param))
-            elif self.ranks == 1 or (group.key.shard_groups and layout.stack_shape):
-                if parts[index][0].numel():
-                    here[index] = [
-                        part.reshape(group.operands[index].view) for part in parts[index]
-                    ]
-            else:
-                dealt[index] = parts[index]
-        for index, result in self._apply(stage, here).items():
-            parts[index][0].copy_(result.reshape(parts[index][0].shape))
-        if dealt:
-            share = self._among_shards if group.key.shard_groups else self._among_replicas
-            share(stage, dealt, self._deal(list(dealt)))
+        results = self._apply_or_fail_together(stage, stacks, routes)
+        shaped = [
+            results[index].reshape(route.shape) if index in results else None
+            for index, route in zip(members, routes, strict=True)
+        ]
+        scatter(routes, shaped, parts[0])  # type: ignore[arg-type]
 
-    def _deal(self, members: list[int]) -> list[list[int]]:
-        """Each rank's members: the costliest first, each to the rank that has least to do."""
-        views = {index: self._group.method(index).layout.view for index in members}
-        costs = {index: math.prod(view) * min(view[1:]) for index, view in views.items()}
-        hands: list[list[int]] = [[] for _ in range(self.ranks)]
-        for index in sorted(members, key=costs.__getitem__, reverse=True):
-            rank = self._loads.index(min(self._loads))
-            hands[rank].append(index)
-            self._loads[rank] += costs[index]
-        return hands
+    def _routes(self, members: list[int]) -> list[Route]:
+        if self._group.program.has_matrix_state:
+            return [self._route_to_owner(index) for index in members]
+        routes = [self._unassigned_route(index) for index in members]
+        costs = [
+            math.prod(route.shape) * min(self._group.resolved(index).layout.view[1:])
+            for index, route in zip(members, routes, strict=True)
+        ]
+        for n in sorted(range(len(routes)), key=costs.__getitem__, reverse=True):
+            routes[n] = routes[n]._replace(owner=self._loads.assign(routes[n].groups, costs[n]))
+        return routes
 
-    def _among_replicas(self, stage: MatrixStage, parts: Stacks, hands: list[list[int]]) -> None:
-        own = hands[dist.get_rank(self._peers)]
-        views = {index: self._group.method(index).layout.view for index in own}
-        results = self._apply(stage, {i: [p.reshape(views[i]) for p in parts[i]] for i in own})
-        for rank, hand in enumerate(hands):
-            if hand:
-                targets = [parts[index][0] for index in hand]
-                flat = _joined(
-                    [results[index] for index in hand] if hand is own else targets, targets[0]
-                )
-                dist.broadcast(flat, group=self._peers, group_src=rank)
-                _unjoin(flat, targets)
+    def _route_to_owner(self, index: int) -> Route:
+        param, owner = self._group.params[index], self._group.entries[index].matrix_owner
+        if owner is None:
+            return Route((), (), tuple(param.shape), ())
+        splits = mesh_axes(param)[1] or (None,)
+        return Route(owner.groups, splits, tuple(param.shape), owner.position)
 
-    def _among_shards(self, stage: MatrixStage, parts: Stacks, hands: list[list[int]]) -> None:
-        """Rows go to the rank that has their matrix, and come back, each way by one all-to-all."""
-        own, like = hands[dist.get_rank(self._peers)], next(iter(parts.values()))[0]
-        layouts = {index: self._group.method(index).layout for index in own}
-        stacks = {i: [like.new_empty(layouts[i].view) for _ in stage.operands] for i in own}
+    def _unassigned_route(self, index: int) -> Route:
+        """Matrices of a stack that is sharded across them, as experts are, stay where they are."""
+        param, layout = self._group.params[index], self._group.resolved(index).layout
+        if not self._group.key.shard_groups:
+            return Route(self._replicas, (None,) * len(self._replicas), layout.shape, ())
+        stack_dims = len(layout.stack_shape or ())
+        shape = shards.local_region(param).shape[:stack_dims] + layout.shape[stack_dims:]
+        axes = [(g, s) for g, s in zip(*mesh_axes(param), strict=True) if s and s.dim >= stack_dims]
+        return Route(tuple(g for g, _ in axes), tuple(s for _, s in axes), shape, ())
 
-        def exchange(sent: list[list[Tensor]], received: list[list[Tensor]]) -> None:
-            sizes = [[sum(t.numel() for t in each) for each in side] for side in (received, sent)]
-            flat = like.new_empty(sum(sizes[0]))
-            outgoing = _joined([tensor for each in sent for tensor in each], like)
-            dist.all_to_all_single(flat, outgoing, sizes[0], sizes[1], group=self._peers)
-            _unjoin(flat, [tensor for each in received for tensor in each])
-
-        def shards(tensors: Stacks) -> list[list[Tensor]]:
-            """For each rank, its rows of each of the full tensors."""
-            full = [t.reshape(layouts[index].shape) for index in own for t in tensors[index]]
-            heights = [-(-len(tensor) // self.ranks) for tensor in full]
-            pairs = list(zip(full, heights, strict=True))
-            return [[t[rank * n : (rank + 1) * n] for t, n in pairs] for rank in range(self.ranks)]
-
-        exchange(
-            [[part for index in hand for part in parts[index]] for hand in hands], shards(stacks)
-        )
-        results = {index: [result] for index, result in self._apply(stage, stacks).items()}
-        exchange(shards(results), [[parts[index][0] for index in hand] for hand in hands])
+    def _apply_or_fail_together(
+        self, stage: MatrixStage, stacks: Stacks, routes: list[Route]
+    ) -> dict[int, Tensor]:
+        """If the function raises on one rank, raise on all, or they would wait for its result."""
+        key = self._group.key
+        peers = dict.fromkeys([*key.shard_groups, *(g for route in routes for g in route.groups)])
+        if not (peers and self._group.rules[0].matrix_stages_can_fail):
+            return self._apply(stage, stacks)
+        failed = torch.ones((), device=key.device)
+        try:
+            results = self._apply(stage, stacks)
+            failed.zero_()
+        finally:
+            for group in peers:
+                dist.all_reduce(failed, dist.ReduceOp.MAX, group=group)
+        if failed:
+            raise TrainingError(
+                f"A matrix stage of {type(self._group.rules[0]).__name__} failed on another rank, "
+                "whose error says why. No parameter was updated."
+            )
+        return results
 
     def _apply(self, stage: MatrixStage, stacks: Stacks) -> dict[int, Tensor]:
-        """Call the function, once for all members with the same numbers and shape."""
+        """Call the function. Without state, members with equal settings and shapes share a call."""
         group, alike, results = self._group, dict[Any, list[int]](), dict[int, Tensor]()
         for index, (first, *_) in stacks.items():
             key = group.inputs.scalar_rows[index], group.params[index].shape, first.shape
-            alike.setdefault(key, []).append(index)
+            if len(first):
+                alike.setdefault(index if group.program.has_matrix_state else key, []).append(index)
+            else:  # this rank holds none of the stack's matrices
+                results[index] = first
         for members in alike.values():
             by_operand = zip(*(stacks[index] for index in members), strict=True)
             operands = [torch.cat(each) if len(each) > 1 else each[0] for each in by_operand]
@@ -131,34 +127,29 @@ class MatrixWork:
             results |= zip(members, result.chunk(len(members)), strict=True)
         return results
 
-    def _own_keys(self, index: int, state: Mapping[str, Any]) -> list[str]:
-        """The keys in a member's ``state`` that only matrix stages use."""
-        rule, layout, _ = self._group.method(index)
-        foreign = [
-            key for key in state if rule.foreign_prefix and key.startswith(rule.foreign_prefix)
-        ]
-        return foreign + [field.key for field in layout.fields if field.per is None]
-
     def _state(self, index: int) -> SimpleNamespace:
+        """Return what the function sees as ``state``: copies, in the dtype of the arithmetic."""
         if index not in self._states:
-            state = self._group.entries[index].state
-            facts = {
-                "step": int(self._group.steps[index]) + 1,
-                "shape": self._group.params[index].shape,
+            group = self._group
+            state, resolved = group.entries[index].state, group.resolved(index)
+            dtype = group.program.storage.compute_dtype
+            own = {
+                key: state[key].to(dtype, copy=True)
+                if key in resolved.layout.tensors
+                else _copied(state[key])
+                for key in matrix_keys(resolved, state)
             }
-            own = {key: _copied(state[key]) for key in self._own_keys(index, state)}
+            facts = {"step": int(group.steps[index]) + 1, "shape": group.params[index].shape}
             self._states[index] = SimpleNamespace(**facts | own)
         return self._states[index]
 
     def _check(self, index: int, stage: MatrixStage, result: Any, operand: Tensor) -> None:
-        rule, layout, _ = self._group.method(index)
+        rule, layout, _ = self._group.resolved(index)
         state = vars(self._states[index])
-        wanted = {
+        expected = {"its result": (result, tuple(operand.shape))} | {
             f"state.{f.key}": (state.get(f.key), f.shape) for f in layout.fields if f.per is None
         }
-        for what, (value, shape) in (
-            {"its result": (result, tuple(operand.shape))} | wanted
-        ).items():
+        for what, (value, shape) in expected.items():
             if not (isinstance(value, Tensor) and value.shape == shape):
                 found = tuple(value.shape) if isinstance(value, Tensor) else value
                 raise ConfigError(
@@ -168,17 +159,23 @@ class MatrixWork:
                 )
 
     def commit(self) -> None:
-        """Store the stages' new state, in the tensors that are there where it fits them."""
+        """Store the stages' new state. It is copied into the existing tensors where it fits."""
+        group = self._group
         for index, new in self._states.items():
-            state, declared = (
-                self._group.entries[index].state,
-                self._group.method(index).layout.tensors,
-            )
-            for key in self._own_keys(index, vars(new)):
-                if key in declared or _alike(state.get(key), getattr(new, key)):
-                    state[key].copy_(getattr(new, key))
+            state, resolved = group.entries[index].state, group.resolved(index)
+            fields = {field.key: field for field in resolved.layout.fields}
+            for key in matrix_keys(resolved, vars(new)):
+                value = getattr(new, key)
+                if key in fields and not fields[key].format.is_lossless:
+                    first, second = group.mask_keys[index].tolist()
+                    seed = int(group.steps[index]), first, second ^ list(fields).index(key)
+                    convert.round_stochastically(
+                        state[key], value.to(state[key].device).float(), seed
+                    )
+                elif key in fields or _alike(state.get(key), value):
+                    state[key].copy_(value)
                 else:
-                    state[key] = getattr(new, key)
+                    state[key] = value
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -188,12 +185,3 @@ def _alike(a: Any, b: Any) -> bool:
 
 def _copied(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-
-
-def _joined(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
-    return torch.cat([like.new_empty(0), *(tensor.reshape(-1) for tensor in tensors)])
-
-
-def _unjoin(flat: Tensor, targets: Sequence[Tensor]) -> None:
-    for target, part in zip(targets, flat.split([t.numel() for t in targets]), strict=False):
-        target.copy_(part.view(target.shape))

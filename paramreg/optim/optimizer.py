@@ -298,7 +298,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
                 self._groups.apply_writes(self.param_groups)
         if stepper.plan is None or not stepper.plan.is_current(self.state):
             stepper.plan = None  # it would keep alive the tensors that are about to be converted
-            self._entries.fit(self.state)
+            self._entries.fit(self.state, stepper.replicas)
             untrained = [entry.info for entry in self._entries if not entry.resolved]
             self._groups.set_untrained(self.param_groups, untrained)
 

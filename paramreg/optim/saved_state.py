@@ -11,6 +11,7 @@ from torch import Tensor
 from paramreg.errors import CheckpointError, ConfigError, list_names
 from paramreg.formats import possible_state_keys
 from paramreg.integrations import dcp, lr_scheduler, timm
+from paramreg.optim import matrix_state
 from paramreg.optim.checks import Resolver
 from paramreg.optim.counters import OptimizerCounters
 from paramreg.optim.entries import OptimizerEntries, OptimizerEntry, States, family_of
@@ -34,7 +35,7 @@ def write(
     grouping: Groups,
     counters: OptimizerCounters,
 ) -> dict[str, Any]:
-    """Return the state dict. Its tensors are not copies, and keep their storage format."""
+    """Return the state dict. Its tensors keep their storage format, and most are not copies."""
     entry_of = {entry.info: entry for entry in entries}
     saved_states, saved_groups, total = {}, list[dict[str, Any]](), 0
     for group, infos in zip(groups, grouping.members, strict=True):
@@ -49,7 +50,8 @@ def write(
             if entry.state:
                 # Step counts are views of one array, and some checkpointers refuse views.
                 saved_states[position] = {
-                    k: count(value) if k == "step" else value for k, value in entry.state.items()
+                    k: count(value) if k == "step" else value
+                    for k, value in entry.saved_state().items()
                 }
                 if _is_frozen_with_state(entry):
                     frozen[entry.info.name] = saved_states[position]
@@ -261,7 +263,11 @@ def _restore_one(entry: OptimizerEntry, saved: SavedParameter, resolver: Resolve
     info.optimizer = saved.rule
     if saved.trainable != info.trainable:
         info.set_frozen(not saved.trainable)
-    layout = resolver.resolve(info, saved.rule).layout if saved.rule and "step" in source else None
+    layout = None
+    if saved.rule and "step" in source:
+        resolved = resolver.resolve(info, saved.rule)
+        matrix_state.keep_if_owner(entry.as_holder(resolved)._replace(state=source))
+        layout = resolved.layout
     fields = [field for field in layout.fields if field.key in source] if layout else []
     taken = {key for field in fields for key in possible_state_keys(field.key)}
     for key in state.keys() - taken:

@@ -1,64 +1,87 @@
-"""Parameters that are DTensors: where their local part lies, and reductions over their shards."""
+"""Parameters that are DTensors: their local part as kernels take it, and reductions over shards."""
 
 import math
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paramreg import shards
+from paramreg.errors import RegistryError
 from paramreg.kernels.layout import StateLayout
+from paramreg.kernels.sharded_view import FULL_WIDTH
 from paramreg.registry import tensors
-from paramreg.registry.tensors import is_sharded
+from paramreg.shards import Split, is_sharded
 
 ShardGroups = tuple[dist.ProcessGroup, ...]
 
+# Parameters of one shape, such as those of repeated layers, share their tables of offsets.
+_offsets: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
+
+
+class LocalShard(NamedTuple):
+    """What kernels must know about this rank's part of a parameter.
+
+    Attributes:
+        view: The ``(matrices, rows, columns)`` of the local elements.
+        first_index: What to add to a local index, beside the offsets in ``buffers``.
+        buffers: The extra buffers of ``ShardedView``, by key.
+    """
+
+    view: tuple[int, int, int]
+    first_index: int
+    buffers: dict[str, Tensor]
+
 
 def local(tensor: Any) -> Tensor:
-    """This rank's elements as a plain real tensor that shares their memory."""
+    """Return this rank's elements as a plain, real tensor that shares their memory."""
     tensor = tensors.local(tensor.detach())
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 def local_gradient(param: Any, grad: Any) -> Tensor:
-    if is_sharded(param) and grad.placements != param.placements:
-        grad = grad.redistribute(placements=param.placements)
-    return local(grad.resolve_conj().resolve_neg())
+    """Return the gradient of this rank's elements. A ``Partial`` gradient is reduced first."""
+    grad = grad.detach().resolve_conj().resolve_neg()
+    if is_sharded(grad) and not tensors.placed_alike(grad, param):
+        is_strided = any(split and split.split_factor > 1 for split in shards.splits_of(param))
+        if is_sharded(param) and grad.device_mesh == param.device_mesh and not is_strided:
+            grad = grad.redistribute(placements=param.placements)  # sends less than a gather
+    part: Any = tensors.local_part(grad, param)
+    # Tensor parallelism may leave the result of a collective that is still running.
+    return local(part.wait() if hasattr(part, "wait") else part)
 
 
-def shard_groups(param: Any) -> ShardGroups:
-    """The groups of ranks across which the parameter is cut."""
-    placements = enumerate(param.placements) if is_sharded(param) else ()
-    return tuple(param.device_mesh.get_group(i) for i, p in placements if not p.is_replicate())
+def shard_groups(param: Any, cuts: Callable[[Split | None], bool] = bool) -> ShardGroups:
+    """Return the groups of ranks that hold different shards, or those whose split ``cuts``."""
+    splits = enumerate(shards.splits_of(param))
+    return tuple(param.device_mesh.get_group(axis) for axis, split in splits if cuts(split))
 
 
-def first_index(param: Any) -> int | None:
-    """Where the local elements begin in the full tensor, or None unless they are whole rows."""
-    if not shard_groups(param):
-        return 0
-    from torch.distributed.tensor import Shard  # slow to import, and loaded by now
-
-    first, rows, mesh = 0, param.shape[0], param.device_mesh
-    for dim, placement in enumerate(param.placements):
-        if type(placement) is Shard and placement.dim == 0:
-            per_rank = -(-rows // mesh.size(dim))
-            before = min(per_rank * mesh.get_local_rank(dim), rows)
-            first, rows = first + before, min(per_rank, rows - before)
-        elif not placement.is_replicate():
-            return None
-    return first * math.prod(param.shape[1:])
-
-
-def local_view(param: Tensor, layout: StateLayout) -> tuple[int, int, int]:
-    """The ``(matrices, rows, columns)`` of this rank's elements; one row where none applies."""
-    if not (param.is_complex() or shard_groups(param)):
-        return layout.view
-    part, (_, rows, columns) = local(param), layout.view
-    if param.is_complex() or first_index(param) is None or not layout.row_shape:
-        return 1, 1, part.numel()
-    if layout.stack_shape:
-        return len(part) * math.prod(layout.stack_shape[1:]), rows, columns
-    return 1, len(part) * math.prod(layout.row_shape[1:]), columns
+def local_shard(name: str, param: Tensor, layout: StateLayout, needs_positions: bool) -> LocalShard:
+    """Describe this rank's part. Offsets are left out unless kernels need the positions."""
+    if not (param.is_complex() or any(layout.splits)):
+        return LocalShard(layout.view, 0, {})
+    part = local(param)
+    if param.is_complex():
+        return LocalShard((1, 1, part.numel()), 0, {})
+    sharding, region = layout.sharding, shards.local_region(param)
+    if part.shape != region.shape:
+        if needs_positions:
+            raise RegistryError(
+                f"This rank's shard of {name!r} has shape {tuple(part.shape)}, but its placements "
+                f"give {region.shape}. Shard it as distribute_tensor does."
+            )
+        return LocalShard((1, 1, part.numel()), 0, {})
+    buffers = {}
+    for key, _ in sharding.buffers:
+        if needs_positions or key == FULL_WIDTH:
+            if (table := _offsets.get(known := (sharding, region, key, part.device))) is None:
+                table = _offsets[known] = sharding.offsets(region, key).to(part.device)
+            buffers[key] = table
+    return LocalShard(sharding.local_view(region), sharding.first_index(region), buffers)
 
 
 def sum_over_shards(values: Tensor, groups: ShardGroups) -> Tensor:
@@ -68,9 +91,30 @@ def sum_over_shards(values: Tensor, groups: ShardGroups) -> Tensor:
 
 
 def max_over_shards(values: Tensor, groups: ShardGroups) -> Tensor:
-    """The largest of each value, or NaN if any is, which a collective does not promise."""
+    """Return the maximum of each value, or NaN if any is NaN. ``all_reduce`` may drop a NaN."""
     is_nan = values.isnan()
     both = torch.stack([values.masked_fill(is_nan, 0), is_nan.to(values.dtype)])
     for group in groups:
         dist.all_reduce(both, dist.ReduceOp.MAX, group=group)
     return both[0].masked_fill(both[1] > 0, math.nan)
+
+
+def reduce_rows(
+    op: str, flat: Tensor, parts: list[tuple[Tensor, float]], groups: ShardGroups
+) -> None:
+    """Turn each shard's mean or maximum of its part of each row into that of the full row.
+
+    ``parts`` has each parameter's view of ``flat``, and the fraction of its columns on this rank.
+    """
+    for values, fraction in parts:
+        if op == "row_mean":
+            values.mul_(fraction)
+        elif not fraction:
+            values.fill_(-math.inf)
+    flat.copy_((sum_over_shards if op == "row_mean" else max_over_shards)(flat, groups))
+
+
+def copy_from_first_shard(values: Tensor, groups: ShardGroups) -> None:
+    """Give every rank the values of the first, whose shard is the last to be empty."""
+    for group in groups:
+        dist.broadcast(values, group=group, group_src=0)

@@ -1,13 +1,15 @@
 """Making one parameter's state, and keeping it in the form that its ``StateLayout`` describes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from paramreg import shards
 from paramreg.errors import RegistryError
-from paramreg.formats import possible_state_keys, state_format_of
+from paramreg.formats import BLOCK, possible_state_keys
 from paramreg.kernels import convert
 from paramreg.kernels.layout import (
     StateField,
@@ -15,17 +17,17 @@ from paramreg.kernels.layout import (
     StoredTensor,
     compute_dtype,
 )
+from paramreg.optim.saved_shards import local_values, saved_format_of
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import (
     copy_full,
+    full_tensor,
     is_sharded,
     laid_out_alike,
-    like_shards,
     local,
-    local_part,
-    placed_alike,
 )
 from paramreg.rules import Rule
+from paramreg.rules.expression import Per
 
 
 def count(steps: Any) -> Tensor:
@@ -33,14 +35,28 @@ def count(steps: Any) -> Tensor:
     return torch.tensor(int(steps), device="cpu")
 
 
-def fit_state(info: ParamInfo, rule: Rule, layout: StateLayout, state: dict[str, Any]) -> None:
-    """Create what ``state`` lacks, and convert what has another format, device or sharding."""
+def fit_state(
+    info: ParamInfo,
+    rule: Rule,
+    layout: StateLayout,
+    state: dict[str, Any],
+    keeps_matrix_state: bool,
+) -> None:
+    """Create what ``state`` lacks, and convert what has another format, device or sharding.
+
+    Unless this rank ``keeps_matrix_state``, the state of matrix stages is left out.
+    """
     if "step" not in state:
         state["step"] = count(0)
-        state.update(rule.example_state(info.full_value()) if rule.foreign_prefix else {})
+        if rule.foreign_prefix and keeps_matrix_state:
+            like = info.full_value()
+            like = local(like).new_empty(like.shape) if is_sharded(like) else like
+            state.update(rule.example_state(like))
     for field in layout.fields:
+        if field.per is None and not keeps_matrix_state:
+            continue
         found, stored = state.get(field.key), layout.tensors_of(field)
-        if found is not None and found.shape != field.shape:
+        if found is not None and not _has_shape_of(field, found):
             raise RegistryError(
                 f"{info.name!r} now has shape {tuple(info.shape)}, but its {field.key} has "
                 f"{tuple(found.shape)}. Make a new optimizer after resizing a parameter."
@@ -79,13 +95,14 @@ def fill_field(
             state[key].zero_()
     elif source is None:
         convert.write_state(field.format, targets, _first_value(info, field, target))
-    elif all(_describes(each, source.get(key)) for key, each in stored.items()):
+    elif _needs_no_decoding(field, stored, source):
         for key in (key for key in stored if source[key] is not state[key]):
-            copy_full(state[key], source[key])
+            value, shape = source[key], stored[key].shape
+            copy_full(
+                state[key], value if value.shape == shape else full_tensor(value).reshape(shape)
+            )
     else:
-        found = state_format_of(source[field.key])
-        parts = [local_part(source[key], target).to(param.device) for key in found.keys(field.key)]
-        convert.write_state(field.format, targets, convert.read_state(found, parts))
+        convert.write_state(field.format, targets, local_values(source, field.key, target))
 
 
 def misfit(layout: StateLayout, saved: Mapping[str, Any], required: bool) -> list[str]:
@@ -98,7 +115,7 @@ def misfit(layout: StateLayout, saved: Mapping[str, Any], required: bool) -> lis
         elif not (isinstance(value, Tensor) and value.shape == field.shape):
             found = tuple(value.shape) if isinstance(value, Tensor) else value
             problems.append(f"needs a {field.key} of shape {field.shape}, not {found}")
-        elif problem := state_format_of(value).problem_with(field.key, saved):
+        elif problem := saved_format_of(value).problem_with(field.key, saved):
             problems.append(problem)
     return problems
 
@@ -111,27 +128,52 @@ def _first_value(info: ParamInfo, field: StateField, target: Tensor) -> Tensor:
     return torch.full((), first, dtype=dtype, device=target.device)
 
 
-def _describes(stored: StoredTensor, tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and (tensor.shape, tensor.dtype) == stored[:2]
+def _has_shape_of(field: StateField, tensor: Tensor) -> bool:
+    """Whether the tensor holds this field. Sharding may unflatten state that is kept by column."""
+    is_reshaped = field.per == Per.COLUMN and tensor.numel() == math.prod(field.shape)
+    return tensor.shape == field.shape or is_reshaped
 
 
-def _fits(tensor: Any, stored: StoredTensor, param: Tensor) -> bool:
-    if not _describes(stored, tensor) or tensor.device != param.device:
+def _needs_no_decoding(
+    field: StateField, stored: Mapping[str, StoredTensor], source: Mapping[str, Any]
+) -> bool:
+    """Whether ``source`` has the field's tensors, at most in the shapes of another sharding."""
+    for key, each in stored.items():
+        found, size = source.get(key), math.prod(each.shape)
+        if not isinstance(found, Tensor) or (found.dtype, found.numel()) != (each.dtype, size):
+            return False
+        # If all blocks are full, they are the same however the tensor is divided into rows.
+        if (
+            key != field.key
+            and found.shape != each.shape
+            and size * BLOCK != math.prod(field.shape)
+        ):
+            return False
+    return True
+
+
+def _fits(tensor: Any, stored: StoredTensor, param: Any) -> bool:
+    """Whether kernels can use the tensor as it is."""
+    if not isinstance(tensor, Tensor) or tensor.device != param.device:
         return False
-    if stored.by_rows and stored.shape == param.shape:
+    if (tensor.shape, tensor.dtype) != (stored.shape, stored.dtype):
+        return False
+    if stored.like_param:
         return laid_out_alike(tensor, param)
-    is_placed = placed_alike(tensor, param) if stored.by_rows else not is_sharded(tensor)
-    return is_placed and tensor.is_contiguous()
+    if shards.splits_of(tensor) != stored.splits or not tensor.is_contiguous():
+        return False
+    return not stored.splits or tensor.device_mesh == param.device_mesh  # type: ignore[attr-defined]
 
 
-def _empty(stored: StoredTensor, param: Tensor) -> Tensor:
-    if not stored.by_rows:
-        return torch.empty(stored.shape, dtype=stored.dtype, device=param.device)
-    if stored.shape == param.shape:
+def _empty(stored: StoredTensor, param: Any) -> Tensor:
+    if stored.like_param:
         return torch.empty_like(param, dtype=stored.dtype)
-    shape = (*local(param).shape[:1], *stored.shape[1:]) if is_sharded(param) else stored.shape
-    part = torch.empty(shape, dtype=stored.dtype, device=param.device)
-    return like_shards(param, part, stored.shape)
+    if not stored.splits:
+        return torch.empty(stored.shape, dtype=stored.dtype, device=param.device)
+    mesh, placements = param.device_mesh, shards.placements_for(stored.splits, param)
+    region = shards.region_at(stored.shape, stored.splits, tuple(mesh.get_coordinate()))
+    part = torch.empty(region.shape, dtype=stored.dtype, device=param.device)
+    return shards.from_local(part, stored.shape, mesh, placements)
 
 
 def _moved(value: Any, param: Tensor) -> Any:

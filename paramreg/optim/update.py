@@ -11,7 +11,7 @@ from torch import Tensor
 from paramreg import torch_private
 from paramreg.kernels import capacity
 from paramreg.kernels.kernel import Buffer, Kernel
-from paramreg.kernels.stages import ColumnMeans, MatrixStage, RuleSum, Stage
+from paramreg.kernels.stages import ColumnMeans, MatrixStage, RowReduction, RuleSum, Stage
 from paramreg.optim import sharding
 from paramreg.optim.launch_group import LaunchGroup
 from paramreg.optim.matrix_stage import MatrixWork
@@ -59,6 +59,8 @@ class Update:
         """Count the step, and store the state of the matrix stages."""
         if self._matrices is not None:
             self._matrices.commit()
+        if self.group.key.groups_cutting_rows:
+            self._copy_row_state_to_empty_shards()
         self.group.steps += self.group.present
         # Autograd does not see a kernel's writes, but must still notice a stale saved tensor.
         params, present = self.group.params, self.group.present
@@ -92,6 +94,8 @@ class Update:
                     column.copy_((yield column.sum()))
                 elif isinstance(stage, ColumnMeans):
                     self._take_column_means(stage)
+                elif isinstance(stage, RowReduction):
+                    self._reduce_rows(stage)
                 elif isinstance(stage, MatrixStage) and self._matrices is not None:
                     self._matrices.run(stage, np.flatnonzero(self._working).tolist())
 
@@ -114,7 +118,7 @@ class Update:
                 totals[:, positions] = reduce(totals[:, positions].contiguous(), groups)
 
     def _allocate(self, buffer: Buffer) -> None:
-        """Allocate a temporary buffer for each working member. Column buffers share one tensor."""
+        """Allocate a temporary buffer for each working member. Small ones share one tensor."""
         pairs = list(zip(self.group.operands, self._working.tolist(), strict=True))
         if buffer.per == Per.ELEMENT:
             parts: Sequence[Any] = [
@@ -122,7 +126,8 @@ class Update:
                 for each, works in pairs
             ]
         else:
-            sizes = [each.view[0] * each.view[2] * works for each, works in pairs]
+            axis = 1 if buffer.per == Per.ROW else 2
+            sizes = [each.view[0] * each.view[axis] * works for each, works in pairs]
             dtype = self._inputs.totals.dtype if buffer.dtype == torch.float64 else buffer.dtype
             flat = torch.zeros(sum(sizes), dtype=dtype, device=self.group.key.device)
             self._flat[buffer] = flat
@@ -133,14 +138,33 @@ class Update:
 
     def _take_column_means(self, stage: ColumnMeans) -> None:
         group, sums = self.group, self._flat.pop(stage.sums)
-        if group.key.columns_span_shards:
-            sharding.sum_over_shards(sums, group.key.shard_groups)
+        sharding.sum_over_shards(sums, group.key.groups_cutting_columns)
         parts = self._inputs.temporaries.pop(stage.sums.place)
         working = np.flatnonzero(self._working).tolist()
         heights = [float(group.resolved(index).layout.view[1]) for index in working]
         torch_private.divide_each([parts[index] for index in working], heights)
         self._allocate(stage.means)
         self._flat.pop(stage.means).copy_(sums)
+
+    def _reduce_rows(self, stage: RowReduction) -> None:
+        group, values = self.group, self._inputs.temporaries[stage.values.place]
+        parts = [
+            (part, each.view[2] / max(1, group.resolved(index).layout.view[2]))
+            for index, (part, each) in enumerate(zip(values, group.operands, strict=True))
+            if part is not None
+        ]
+        flat = self._flat.pop(stage.values)
+        sharding.reduce_rows(stage.op, flat, parts, group.key.groups_cutting_rows)
+
+    def _copy_row_state_to_empty_shards(self) -> None:
+        """A rank without columns runs no kernel, but it holds a replica of the rows' state."""
+        group = self.group
+        for index in np.flatnonzero(group.present).tolist():
+            layout, state = group.resolved(index).layout, group.entries[index].state
+            for field in layout.fields if layout.sharding.has_rank_without_columns else ():
+                if field.per == Per.ROW:
+                    values = local(state[field.key])
+                    sharding.copy_from_first_shard(values, group.key.groups_cutting_rows)
 
     def _fill_masked_out_tables(self) -> None:
         """Write ``masked_out_value`` to whole tables at their first update.

@@ -4,13 +4,11 @@ import copy
 import datetime
 import os
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
 import paramreg as pr
-from paramreg.errors import ConfigError
 from paramreg.rules import muon
 from tests.optim.cases import CASES
 
@@ -62,7 +60,6 @@ def on_rank(rank, store):
     from torch.distributed.checkpoint import load, save, state_dict
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import Shard
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     timeout = datetime.timedelta(seconds=200)
@@ -100,11 +97,7 @@ def on_rank(rank, store):
     saved.step()
     assert saved.last_step.skipped
 
-    with pytest.raises(ConfigError, match=r"cannot train '0\.weight', which is sharded"):
-        pr.RegistryOptimizer(models[0], CASES["torch_rule"].rule)
-    by_columns = shard(nn.Linear(6, 3, bias=False), shard_placement_fn=lambda param: Shard(1))
-    with pytest.raises(ConfigError, match="'weight', which is sharded in this way"):
-        pr.RegistryOptimizer(by_columns, pr.SGD(capacity_ratio=0.5))
+    check_rule(CASES["torch_rule"].rule, "torch", shard)
     dist.destroy_process_group()
 
 
