@@ -57,9 +57,16 @@ class Task:
     Only ``dataset``, ``build_model`` and ``loss`` are required. Keep what the task fits to its
     data, such as a vocabulary, in ``init=False`` fields, and write ``save`` and ``restore`` for it.
     Every rank calls every method except ``save``, and all must build the same model.
+
+    Attributes:
+        static_graph: Set it to True if every batch makes the model call the same modules in the
+            same order, and parameters are read only inside their own modules. The ``fsdp``
+            strategy then leaves the scheduling to torch's FSDP2.
     """
 
     __slots__ = ()
+
+    static_graph = False
 
     def dataset(self, path: Path | None, split: str) -> Dataset | None:
         """Open ``path`` as an indexable, lazy data set, or as an ``IterableDataset``.

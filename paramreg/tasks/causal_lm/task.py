@@ -20,6 +20,7 @@ from paramreg.tasks.causal_lm.tokenizing import IGNORE_INDEX, SampleTokenizer, T
 from paramreg.tasks.fields import fitted, fraction, integer
 from paramreg.tasks.files import FileTask
 from paramreg.tasks.hugging_face import ModelFiles
+from paramreg.training.models.growth import keeps_model
 
 _SAVED = "model"
 _CHARACTERS_MEASURED = 20_000
@@ -81,6 +82,14 @@ class CausalLM(FileTask):
     _generation: Any = fitted()
     _built_with: tuple[object, ...] = fitted()
     _restored: bool = fitted(False)
+
+    static_graph = True
+
+    def __init_subclass__(cls) -> None:
+        # A subclass that runs the model in its own way must say itself that its graph is static.
+        runs_model = vars(cls).keys() & {"build_model", "grow", "loss", "metrics", "closing_text"}
+        if runs_model and "static_graph" not in vars(cls):
+            cls.static_graph = False
 
     def _fetch_files(self) -> _Files:
         self._files = self._files or _Files.fetch(self.model)
@@ -164,6 +173,7 @@ class CausalLM(FileTask):
         with _Files.quiet():
             return _Files.load(auto.from_pretrained, source or self.model, dtype="auto")
 
+    @keeps_model
     def grow(self, model: Any, train_data: object, batches: object) -> Any:
         if self._built_with != (self.model, self.lora):
             raise ConfigError(

@@ -9,12 +9,13 @@ from paramreg.training.checkpoints.catalog import (
     set_aside,
 )
 from paramreg.training.checkpoints.contents import load, open_optimizer, read_progress
-from paramreg.training.checkpoints.saver import Saver, write_final
+from paramreg.training.checkpoints.saver import Saver, is_shared, write_final
 
 __all__ = [
     "MANIFEST",
     "Saver",
     "damage",
+    "is_shared",
     "load",
     "newest_sound",
     "open_optimizer",

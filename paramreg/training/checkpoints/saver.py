@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import json
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -132,6 +133,17 @@ class Saver:
         """Let a save that is under way end. This is called after an error too, which stands."""
         with contextlib.suppress(Exception):
             self.wait()
+
+
+def is_shared(job: Job, run: Path | None) -> bool:
+    """Return whether there is a run folder, and all ranks see it. Every rank calls this."""
+    if run is None or job.world_size == 1:
+        return run is not None
+    with contextlib.ExitStack() as stack, job.failing_together(), folder.naming_failures(run):
+        name = ""
+        if job.rank == 0:  # a new name, since each machine may have its own folder at this path
+            name = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=run))).name
+        return all(job.gather_objects((run / job.broadcast_object(name)).is_dir()))
 
 
 def _on_all_ranks(action: Callable[[], Any], path: Path, group: Any) -> list[Any]:

@@ -29,6 +29,8 @@ Result = TypeVar("Result")
 
 
 class MicroBatch(NamedTuple):
+    """A batch and its size. A filler, which only keeps this rank in step, has a size of 0."""
+
     batch: Any
     samples: int
 
@@ -113,7 +115,10 @@ def fetch(task: Task, data: Any, indices: Sequence[int], *position: object) -> A
 
 @attrs.frozen(kw_only=True)
 class StepSource:
-    """This rank's data for each step of a stage."""
+    """This rank's data for each step of a stage.
+
+    With ``pads``, a rank that has fewer micro-batches than the others gets a filler.
+    """
 
     task: Task
     data: Dataset
@@ -122,6 +127,7 @@ class StepSource:
     # Not the job itself, which cannot be sent to a loader worker.
     rank: int
     world_size: int
+    pads: bool = False
 
     def indexed(
         self, sampler: StepSampler, steps: range, workers: int
@@ -138,7 +144,8 @@ class StepSource:
             for step, (samples, after) in zip(steps, batches, strict=False):
                 if step == steps[0] and self.world_size > 1:
                     _require_same_on_all_ranks(samples, job)
-                own = {index: samples[index] for index in self._own(range(len(samples)))}
+                needed = self._own(range(len(samples))) + [0] * self.pads
+                own = {index: samples[index] for index in needed}
                 work = own, len(samples), step, after
                 # Pickled here, since the loader's queue would open a file for each tensor.
                 yield pickle.dumps(work) if workers else work
@@ -148,21 +155,26 @@ class StepSource:
 
     def _indexed_step(self, sampler: StepSampler, step: int) -> StepData:
         samples = sampler.samples(step)
-        return StepData(self._micro_batches(self.data, self._own(samples), step), len(samples))
+        return StepData(self._micro_batches(self.data, samples, step), len(samples))
 
     def _streamed_step(self, job: Any) -> StepData:
         own, samples, step, after = pickle.loads(job) if isinstance(job, bytes) else job
-        return StepData(self._micro_batches(own, list(own), step), samples, after)
+        return StepData(self._micro_batches(own, list(range(samples)), step), samples, after)
 
     def _own(self, samples: Iterable[int]) -> list[int]:
         return share(list(samples), self.rank, self.world_size)
 
-    def _micro_batches(self, data: Any, own: list[int], step: int) -> list[MicroBatch]:
+    def _micro_batches(self, data: Any, samples: list[int], step: int) -> list[MicroBatch]:
+        def fetch_part(part: list[int]) -> Any:
+            return fetch(self.task, data, part, "data", *self.position, step)
+
+        own = self._own(samples)
         parts = [share(own, n, self.accumulation) for n in range(min(self.accumulation, len(own)))]
-        return [
-            MicroBatch(fetch(self.task, data, part, "data", *self.position, step), len(part))
-            for part in parts
-        ]
+        batches = [MicroBatch(fetch_part(part), len(part)) for part in parts]
+        # The ranks' shares differ by one sample at most, so one filler is enough.
+        if self.pads and len(parts) < min(self.accumulation, len(samples) / self.world_size):
+            batches.append(MicroBatch(fetch_part(samples[:1]), 0))
+        return batches
 
 
 def _require_same_on_all_ranks(samples: list[Any], job: Job) -> None:
@@ -220,7 +232,10 @@ def load(
 
 @attrs.frozen(kw_only=True)
 class OrderedBatches:
-    """The ``Batches`` that tasks are given. ``map`` divides them among the ranks of ``job``."""
+    """The ``Batches`` that tasks are given. ``map`` divides them among the ranks of ``job``.
+
+    With ``pads``, a rank that has fewer batches than the others repeats the last one as a filler.
+    """
 
     task: Task
     data: Dataset
@@ -229,6 +244,7 @@ class OrderedBatches:
     seed: int
     workers: int
     job: Job | None
+    pads: bool = False
 
     def __len__(self) -> int:
         return -(-size_of(self.data) // self.batch_size)
@@ -239,8 +255,8 @@ class OrderedBatches:
     def map(self, function: Callable[[Any], Result]) -> list[Result]:
         rank, size = (self.job.rank, self.job.world_size) if self.job else (0, 1)
         with closing(self.counted(rank, size)) as batches:
-            results = (with_grad_if_needed(function, batch) for batch, _ in batches)
-            own = [map_tensors(lambda t: t.detach().cpu(), result) for result in results]
+            results = ((with_grad_if_needed(function, batch), n) for batch, n in batches)
+            own = [map_tensors(lambda t: t.detach().cpu(), result) for result, n in results if n]
         by_rank = self.job.gather_objects(own) if self.job else [own]
         return [by_rank[number % size][number // size] for number in range(sum(map(len, by_rank)))]
 
@@ -248,22 +264,33 @@ class OrderedBatches:
         """Yield every ``stride``-th batch from index ``first`` on, with its number of samples."""
         if is_stream(self.data):
             lists = in_lists(self.data, self.batch_size, "ordered stream", self.seed)
-            own = itertools.islice(enumerate(lists), first, None, stride)
-            batches = (self._collate(number, samples) for number, samples in own)
+            batches = (self._collate(*each) for each in self._own(lists, first, stride))
         else:
             fetch_batch = attrs.evolve(self, job=None)._fetch  # a worker cannot be sent the job
-            batches = load(fetch_batch, range(first, len(self), stride), self.workers)
+            starts = range(0, len(self.data), self.batch_size)
+            batches = load(fetch_batch, list(self._own(starts, first, stride)), self.workers)
         with closing(batches):
             for number, (batch, samples) in zip(itertools.count(first, stride), batches):
                 seed_all("evaluation", self.seed, number, device=self.device)
                 yield MicroBatch(to_device(batch, self.device), samples)
 
-    def _fetch(self, number: int) -> MicroBatch:
-        start = number * self.batch_size
+    def _own(
+        self, items: Iterable[Any], first: int, stride: int
+    ) -> Iterator[tuple[int, Any, bool]]:
+        """Yield every ``stride``-th item, with its number and whether it is a filler."""
+        number = -1
+        for number, item in enumerate(items):
+            if number % stride == first:
+                yield number, item, False
+        if self.pads and number % stride < first:
+            yield number, item, True
+
+    def _fetch(self, own: tuple[int, int, bool]) -> MicroBatch:
+        _, start, is_filler = own
         indices = list(range(start, min(start + self.batch_size, len(self.data))))
         batch = fetch(self.task, self.data, indices, "ordered data", self.seed)
-        return MicroBatch(batch, len(indices))
+        return MicroBatch(batch, 0 if is_filler else len(indices))
 
-    def _collate(self, number: int, samples: list[Any]) -> MicroBatch:
+    def _collate(self, number: int, samples: list[Any], is_filler: bool) -> MicroBatch:
         seed_all("ordered data", self.seed, number)
-        return MicroBatch(self.task.collate(samples), len(samples))
+        return MicroBatch(self.task.collate(samples), 0 if is_filler else len(samples))

@@ -43,7 +43,7 @@ class Evaluator:
     """Evaluates the model of one stage. Every rank makes the same calls.
 
     Attributes:
-        best_values: A copy of the best weights, if the run has no folder to save them in.
+        best_values: A copy of the best weights, if some rank cannot read the run folder.
     """
 
     stage: StageRecipe
@@ -52,7 +52,7 @@ class Evaluator:
     progress: Progress
     report: Reporter
     out: Path | None
-    best_values: dict[str, Tensor]
+    best_values: dict[str, Tensor] | None
     _statistics_by_step: dict[int, dict[str, Tensor]] = attrs.field(factory=dict, init=False)
 
     def averaged_statistics(self, *, compute: bool = True) -> dict[str, Tensor]:
@@ -74,8 +74,7 @@ class Evaluator:
             self.learner.strategy.job.failing_together(),
         ):
             progress.record_metrics(self._measure(self.data.eval_split), train)
-            is_best = progress.best_step == progress.step
-            if is_best and train.final_weights == "best" and self.out is None:
+            if progress.best_step == progress.step and self.best_values is not None:
                 self.best_values.update(averages.copy_values(self.learner.strategy.registry))
             split = self.data.eval_split_name
             self.report(events.Evaluated(step=progress.step, metrics=progress.metrics, split=split))
@@ -100,9 +99,10 @@ class Evaluator:
         if step is None or step == progress.step:
             averages.keep_averages(learner.optimizer, learner.model, self.averaged_statistics())
             return progress.step, progress.metrics
-        if self.out is None:
+        if self.best_values:
             averages.set_values(learner.strategy.registry, self.best_values)
         else:
+            assert self.out is not None
             _load_best(self.out, progress, stages_of(recipe), learner)
         self.report(events.Notice(text=f"The final weights are those of step {step:,}, the best."))
         assert self.data.eval_split is not None
@@ -111,6 +111,7 @@ class Evaluator:
     def _measure(self, data: Dataset) -> dict[str, float]:
         learner, job = self.learner, self.learner.strategy.job
         batches = self.stage.batches(learner.task, data, job.device, job)
+        batches = attrs.evolve(batches, pads=learner.strategy.needs_equal_batches)
         with learner.strategy.inference():
             metrics = measure(learner.model, batches, self.stage.recipe.precision)
         return job.broadcast_object(metrics)

@@ -68,7 +68,9 @@ class Run:
         self.stop_request = StopRequest(job)
         self._start_time = time.monotonic()
         self._is_ending = False  # an event handler has ended the run
-        self._best_values: dict[str, torch.Tensor] = {}  # only without a folder
+        # A copy of the best weights, for ranks that could not read them from a checkpoint.
+        needs_copy = recipe.train.final_weights == "best" and not checkpoints.is_shared(job, out)
+        self._best_values: dict[str, torch.Tensor] | None = {} if needs_copy else None
         self._saver = (
             None
             if out is None
@@ -146,14 +148,14 @@ class Run:
                 events.Notice(text=f"The optimizer's state starts afresh for {list_names(afresh)}.")
             )
         optimizer.zero_grad()
-        compiles = self.recipe.train.compile
+        loss = execution.compiled(self.task.loss) if self.recipe.train.compile else self.task.loss
         self.learner = Learner(
             recipe=self.recipe,
             task=self.task,
             model=strategy.model.train(),
             optimizer=optimizer,
             strategy=strategy,
-            loss=execution.compiled(self.task.loss) if compiles else self.task.loss,
+            loss=strategy.wrap_loss(loss),
         )
         self.evaluator = evaluation.Evaluator(
             stage=stage,
@@ -253,6 +255,7 @@ class Run:
             position=(self.recipe.seed, stage.index),
             rank=self.job.rank,
             world_size=self.job.world_size,
+            pads=self.learner.strategy.needs_equal_batches,
         )
         first = progress.stage_first_step
         steps = range(progress.step - first, self.stage_end - first)

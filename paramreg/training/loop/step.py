@@ -18,6 +18,7 @@ from paramreg.training.loop import hooks
 from paramreg.training.loop.progress import Progress
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.loop.stopping import StopRequest
+from paramreg.training.models.execution import PreservedBuffers
 from paramreg.training.outputs.monitoring import Probe
 from paramreg.training.recipe import Recipe
 from paramreg.training.task import Task
@@ -78,7 +79,7 @@ class Learner:
         for number, (batch, samples) in enumerate(micro_batches):
             seed_all("step", self.recipe.seed, progress.step, rank, number, device=device)
             first = progress.terms_per_sample is None
-            total, terms, logged = self._loss(batch, first=first) if samples else (None, 0.0, {})
+            total, terms, logged = self._loss(batch, first=first) if samples else self._idle(batch)
             if progress.terms_per_sample is None:
                 all_terms, all_samples = _totals(job.gather_numbers([terms, samples]))
                 progress.terms_per_sample = all_terms / all_samples or 1.0
@@ -90,6 +91,8 @@ class Learner:
                 extras += [(terms, logged)] if logged else []
                 if total.requires_grad:
                     loss, has_gradient = total * (world_size / estimate), True
+            elif total is not None and total.requires_grad and self.strategy.needs_equal_batches:
+                loss = total * 0  # the other ranks wait for this one in their backward passes
             last = number + 1 == len(micro_batches)
             if last and loss is not None and self._may_update_in_backward(sums):
                 self.optimizer.minimize(loss, grad_factor=estimate / count)
@@ -151,6 +154,13 @@ class Learner:
             seed_all("after step", self.recipe.seed, step, device=self.strategy.device)
             with torch.no_grad():
                 self.task.after_step(self.model, step)
+
+    def _idle(self, filler: Any) -> tuple[Tensor | None, float, Mapping[str, Any]]:
+        """Stand in for ``_loss`` on a rank without samples. A filler batch counts for nothing."""
+        if not self.strategy.needs_equal_batches:
+            return None, 0.0, {}
+        with PreservedBuffers(self.model):
+            return self._loss(filler, first=False).total, 0.0, {}
 
     def _loss(self, batch: Any, *, first: bool) -> hooks.Loss:
         batch, precision = to_device(batch, self.strategy.device), self.recipe.precision

@@ -135,7 +135,7 @@ def first_strategy(
         origins = warm_start(Registry.from_module(model), sources, task, report)
         strategy = _replicate(stage, model, job)
     else:
-        sharded = _sharded_build(stage, job, report)
+        sharded = _sharded_build(stage, task, job, report)
         shards, recording = sharded.shards, sharded.recording
         model = _build_checked(stage, task, train_data, job.device, shards, recording)
         strategy = sharded.shard(model, functools.partial(_cast_to_train, stage))
@@ -168,10 +168,13 @@ def next_strategy(
     grow: bool,
 ) -> Strategy:
     """Pass the model to the next stage, through ``Task.grow`` if ``grow`` is set."""
-    if earlier.mesh is not None and not grow:
+    model, job, mesh = earlier.model, earlier.job, earlier.mesh
+    if mesh is not None and (not grow or hasattr(task.grow, "keeps_model")):
+        if grow:
+            task.grow(model, train_data, stage.batches(task, train_data, job.device, job))
         return earlier
-    model, job, cast_model = earlier.model, earlier.job, functools.partial(_cast_to_train, stage)
-    sharded = None if earlier.mesh is None else _sharded_build(stage, job, report, earlier.mesh)
+    cast_model = functools.partial(_cast_to_train, stage)
+    sharded = None if mesh is None else _sharded_build(stage, task, job, report, mesh)
     if grow:
         seed_all("grow", stage.recipe.seed, stage.index, device=job.device)
     if sharded is not None and type(task).grow is Task.grow:
@@ -201,9 +204,13 @@ def _replicate(stage: StageRecipe, model: nn.Module, job: Job) -> Strategy:
 
 
 def _sharded_build(
-    stage: StageRecipe, job: Job, report: Callable[[events.Event], None], mesh: Any = None
+    stage: StageRecipe,
+    task: Task,
+    job: Job,
+    report: Callable[[events.Event], None],
+    mesh: Any = None,
 ) -> "ShardedBuild":
     # Imported here, so that a run without sharding loads neither that package nor torch's FSDP.
     from paramreg.training.sharded.building import ShardedBuild
 
-    return ShardedBuild(stage.recipe.train, job, report, mesh)
+    return ShardedBuild(stage, job, report, mesh, is_static=task.static_graph)

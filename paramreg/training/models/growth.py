@@ -3,9 +3,9 @@
 import contextlib
 import contextvars
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import torch
@@ -14,6 +14,14 @@ from paramreg.errors import list_names
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.index_map import IndexMap
 from paramreg.training.distributed.job import Job
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def keeps_model(grow: Method) -> Method:
+    """Mark a ``Task.grow`` that returns its model untouched. A sharded one is then not gathered."""
+    vars(grow)["keeps_model"] = True
+    return grow
 
 
 @attrs.define

@@ -17,7 +17,8 @@ from paramreg.shards import rows_of
 from paramreg.training import events
 from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.units import unit_names
-from paramreg.training.settings import Train
+from paramreg.training.recipe import StageRecipe, stages_of
+from paramreg.training.sharded import static_graph
 from paramreg.training.sharded.deferred import DeferredBuild
 from paramreg.training.sharded.on_demand import OnDemandSharded
 from paramreg.training.sharded.strategy import Sharded, shardable, to_meta
@@ -60,14 +61,22 @@ class ShardedBuild:
     """Build a model inside ``recording()``, then call ``shard``. Every rank does both.
 
     Args:
-        mesh: The mesh of an earlier stage. The default is a new one.
+        mesh: The mesh of an earlier stage, or None for a new one.
+        is_static: The task's ``static_graph``.
     """
 
     def __init__(
-        self, train: Train, job: Job, report: Callable[[events.Event], None], mesh: Any = None
+        self,
+        stage: StageRecipe,
+        job: Job,
+        report: Callable[[events.Event], None],
+        mesh: Any,
+        *,
+        is_static: bool,
     ) -> None:
-        self._train, self._job, self._report = train, job, report
-        self._mesh = make_mesh(job, train.shard.group_size) if mesh is None else mesh
+        self._stage, self._train, self._job, self._report = stage, stage.recipe.train, job, report
+        self._is_static = is_static
+        self._mesh = make_mesh(job, self._train.shard.group_size) if mesh is None else mesh
         self._deferred = DeferredBuild()
 
     @property
@@ -92,8 +101,19 @@ class ShardedBuild:
         units = unit_names(model, self._train.shard.units)
         rows = self._take_rows(model, made_by)
         cast(model)
-        is_compiled = self._train.compile
-        return OnDemandSharded(model, self._job, self._mesh, units, rows, is_compiled=is_compiled)
+        arguments = model, self._job, self._mesh, units, rows
+        if self._is_static and static_graph.supports(model, units):
+            return static_graph.StaticSharded(*arguments, self._ever_trained(model))
+        return OnDemandSharded(*arguments, is_compiled=self._train.compile)
+
+    def _ever_trained(self, model: nn.Module) -> set[str]:
+        """Return the names of the parameters that this stage or a later one trains."""
+        registry, names = Registry.from_module(model), set()
+        for stage in stages_of(self._stage.recipe)[self._stage.index :]:
+            with contextlib.suppress(ConfigError):  # its policies may be for a model that has grown
+                decisions = stage.decisions(registry, 0, 1)
+                names |= {info.name for info, each in decisions.items() if not each.frozen}
+        return names
 
     def _take_rows(self, model: nn.Module, made_by: str) -> dict[str, Tensor]:
         """Return this rank's rows of each parameter by name, with the values that rank 0 built.

@@ -35,7 +35,15 @@ def supports(model: nn.Module, units: Sequence[str]) -> bool:
     """Return whether FSDP2 can train this: it needs dense gradients, and units that are called."""
     if any(map(is_sparse_table, Registry.from_module(model))):
         return False
+    if any(_skips_modules(name, module) for name, module in model.named_modules()):
+        return False
     return all(type(unit).forward is not nn.Module.forward for unit in find_modules(model, units))
+
+
+def _skips_modules(name: str, module: nn.Module) -> bool:
+    """Recognize the two ways in which Hugging Face models call other modules for each batch."""
+    has_experts = name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict)
+    return has_experts or bool(getattr(module, "layerdrop", 0))
 
 
 class StaticSharded(Sharded):
@@ -95,6 +103,8 @@ class StaticSharded(Sharded):
         # Sharding meta tensors would need to_empty afterwards, which also wipes the buffers.
         blanks = {info: _blank(info.param, self.device) for info in members}
         set_parameters(module, {id(info.param): blank for info, blank in blanks.items()})
+        if isinstance(module, _Root):  # FSDP2 would not look for them inside the sharded units
+            module.own.extend(blanks.values())
         before = list(module.parameters())
         with self._changes.recording(module):
             fully_shard(
@@ -171,7 +181,7 @@ class _Root(nn.Module):
 
     def __init__(self, inner: nn.Module) -> None:
         super().__init__()
-        self.inner = inner
+        self.inner, self.own = inner, nn.ParameterList()
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return self.inner(function) if isinstance(self.inner, _Root) else function()
