@@ -12,6 +12,7 @@ from paramreg.kernels.layout import StateField, compute_dtype
 from paramreg.rules.expression import Expr, Per
 
 PARAM, MASTER = " param", " master"  # no state can have these keys
+PARAM_PLACE = GRAD.place + 1
 
 
 class Storage:
@@ -52,7 +53,7 @@ class Storage:
             self._add(key, per, torch.int32)
 
     def _add(self, key: str, per: Per, dtype: torch.dtype | None) -> None:
-        place = GRAD.place + 1 + len(self.buffers)
+        place = PARAM_PLACE + len(self.buffers)
         self.buffers[key] = Buffer(place, per, dtype or self.compute_dtype)
 
     def read_value(self) -> Expr:

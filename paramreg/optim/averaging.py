@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,9 +11,11 @@ from torch import Tensor
 from paramreg.kernels import capacity
 from paramreg.kernels.eager import Memory, evaluate
 from paramreg.kernels.launcher import StepInputs
+from paramreg.kernels.storage import PARAM_PLACE
 from paramreg.optim.checks import has_mask
 from paramreg.optim.entries import OptimizerEntries, OptimizerEntry
 from paramreg.optim.launch_group import rule_at_step
+from paramreg.registry.tensors import local
 
 
 def averaging_entries(entries: OptimizerEntries) -> list[OptimizerEntry]:
@@ -27,7 +30,9 @@ def swap_in_averages(entries: OptimizerEntries, updates: int, seed: int) -> Iter
     try:
         with torch.inference_mode(False), torch.no_grad():
             for entry in averaging_entries(entries):
-                trained.append((entry, [tensor.clone() for tensor in entry.info.value.tensors()]))
+                place = "cpu" if entry.is_offloaded else entry.info.param.device
+                tensors = map(local, entry.info.value.tensors())
+                trained.append((entry, [tensor.to(place, copy=True) for tensor in tensors]))
                 _write_average(entry, updates, seed)
         yield
     finally:
@@ -35,7 +40,7 @@ def swap_in_averages(entries: OptimizerEntries, updates: int, seed: int) -> Iter
         with torch.no_grad():
             for entry, copies in trained:
                 for tensor, original in zip(entry.info.value.tensors(), copies, strict=True):
-                    tensor.copy_(original)
+                    local(tensor).copy_(original)
 
 
 def _write_average(entry: OptimizerEntry, updates: int, seed: int) -> None:
@@ -49,4 +54,10 @@ def _write_average(entry: OptimizerEntry, updates: int, seed: int) -> None:
         words |= capacity.mask_inputs(np.array([key]), np.array([threshold]))
     inputs = StepInputs(np.array([scalars]), np.zeros(1, np.int64), words, torch.zeros(1, 0))
     kernel = program.average(masked=has_mask(rule))
-    evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)
+    if not entry.is_offloaded:
+        evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)
+        return
+    weights = operands.param.cpu()
+    on_host = {PARAM_PLACE: weights.view(operands.buffers[PARAM_PLACE].dtype)}
+    evaluate(kernel, Memory(kernel, attrs.evolve(operands, param=weights), on_host), inputs, 0)
+    operands.param.copy_(weights)

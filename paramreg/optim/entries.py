@@ -15,6 +15,7 @@ from paramreg.kernels.layout import HALF_DTYPES, master_format
 from paramreg.kernels.storage import MASTER, PARAM
 from paramreg.optim import matrix_state, saved_shards, sharding
 from paramreg.optim.checks import ResolvedRule, Resolver, has_mask, needs_positions
+from paramreg.optim.offload.memory import is_offloaded, require_host_memory
 from paramreg.optim.state import fill_field, fit_state
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.decisions import Assignment, Decision, Owner
@@ -22,7 +23,7 @@ from paramreg.registry.info import AssignedInfo
 from paramreg.registry.masters import MASTER_KEYS
 from paramreg.registry.registry import AssignedRegistry
 from paramreg.rules import Rule
-from paramreg.rules.base import storage_settings
+from paramreg.rules.base import storage_settings, wants_offload
 from paramreg.rules.expression import Per
 from paramreg.shards import is_sharded
 
@@ -39,7 +40,7 @@ class OptimizerEntry:
         family: The ``Rule.state_family`` that the state was created for.
         resolved: The rule with its state layout and program. It is None for a frozen parameter
             that has never been trained.
-        first_storage: The ``state_bits`` and ``master`` that the optimizer was constructed with.
+        first_storage: The ``storage_settings`` that the optimizer was constructed with.
         matrix_owner: The rank that keeps the state of its matrix stages, or None if all ranks do.
     """
 
@@ -55,6 +56,10 @@ class OptimizerEntry:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"resolved": None}
 
+    @property
+    def is_offloaded(self) -> bool:
+        return is_offloaded(self.info)
+
     def fit(self, resolver: Resolver) -> None:
         """Create or convert the master and the state to suit the current parameter and rule."""
         info, rule, state, old = self.info, self.info.optimizer, self.state, self.resolved
@@ -66,6 +71,7 @@ class OptimizerEntry:
         elif rule is not None and "step" in state:
             self.resolved = resolver.resolve(info, rule)
 
+        info.value.offload = wants_offload(rule)
         info.value.follow_param()
         if rule and info.param.dtype in HALF_DTYPES and (info.trainable or info.value.has_master):
             with contextlib.suppress(ConfigError):  # a frozen parameter may not suit the format
@@ -129,6 +135,8 @@ class OptimizerEntry:
         view, first_index, offsets = sharding.local_shard(
             info.name, info.param, self.resolved.layout, needs_positions(self.resolved)
         )
+        if self.is_offloaded:
+            offsets = {key: table.cpu() for key, table in offsets.items()}
         buffers = storage.as_buffers(plain | offsets)
         return Operands(info.name, plain[PARAM], buffers, view, first_index, info.param.numel())
 
@@ -229,6 +237,7 @@ class OptimizerEntries:
         for entry in self:
             entry.state = states.get(entry.key) or states.get(entry.info.param) or {}
         try:
+            self._require_host_memory(resolver)
             self._assign_matrix_owners(resolver, replicas)
             for entry in self:
                 entry.fit(resolver)
@@ -236,6 +245,14 @@ class OptimizerEntries:
             states.clear()
             states.update({entry.key: entry.state for entry in self if entry.state})
         self.share_rule_state()
+
+    def _require_host_memory(self, resolver: Resolver) -> None:
+        needed = 0.0
+        for info in (entry.info for entry in self if entry.is_offloaded and entry.info.trainable):
+            layout = resolver.for_training(info, info.optimizer).layout
+            share = sharding.local(info.param).nbytes / max(info.param.nbytes, 1)
+            needed += (layout.master_bytes + layout.state_bytes) * share
+        require_host_memory(needed, "state and masters")
 
     def _assign_matrix_owners(self, resolver: Resolver, replicas: dist.ProcessGroup | None) -> None:
         """Choose who keeps each parameter's matrix state, before any of it is allocated."""
@@ -268,7 +285,8 @@ class OptimizerEntries:
                 new = resolver.resolve(entry.info, rule)
                 same_storage = new.layout is old.layout or new.layout == old.layout
                 same_kernels = new.program is old.program and has_mask(rule) == has_mask(old.rule)
-                if not (same_storage and same_kernels):
+                same_place = wants_offload(new.rule) == wants_offload(old.rule)
+                if not (same_storage and same_kernels and same_place):
                     return False
                 entry.resolved = new
         return True

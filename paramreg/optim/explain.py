@@ -11,9 +11,11 @@ from torch import Tensor
 
 from paramreg.kernels.layout import HALF_DTYPES, compute_dtype
 from paramreg.optim.checks import Resolver
+from paramreg.optim.offload.memory import format_bytes
 from paramreg.registry import ParamInfo
 from paramreg.registry.decisions import Decision
 from paramreg.rules import Rule
+from paramreg.rules.base import wants_offload
 
 Row = dict[str, Any]
 
@@ -63,6 +65,7 @@ def describe(
                 "master_bytes": master_bytes,
                 "state_bytes": state_bytes,
                 **notes,
+                **({"offload": True} if wants_offload(rule) else {}),
             }
         )
     return rows
@@ -164,7 +167,7 @@ def _cells(fold: tuple[str, list[Row]]) -> tuple[tuple[str, ...], str]:
         _printable(name),
         shape,
         first["dtype"],
-        _size(size),
+        format_bytes(size),
         _printable(" ".join([*first["tags"], *[f"(lr_scale {ends})"] * bool(scales)])),
     )
     return cells, ", ".join(alias for alias, _ in aliases)
@@ -203,16 +206,17 @@ def _totals(rows: list[Row]) -> list[str]:
     weights, masters, state = (
         sum(row[f"{part}_bytes"] for row in rows) for part in ("weight", "master", "state")
     )
-    return [
+    lines = [
         f"{elements:,} parameters in {len(optimised):,} tensors, {trained:,} of them trainable",
-        f"memory: weights {_size(weights)}, masters {_size(masters)}, state {_size(state)}, "
-        f"in all {_size(weights + masters + state)}",
+        f"memory: weights {format_bytes(weights)}, masters {format_bytes(masters)}, "
+        f"state {format_bytes(state)}, in all {format_bytes(weights + masters + state)}",
     ]
+    if on_host := offloaded_bytes(rows):
+        device, host = map(format_bytes, (weights + masters + state - on_host, on_host))
+        lines.append(f"with offloading, on an accelerator: device {device}, host {host}")
+    return lines
 
 
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.95:
-            return f"{count:.{0 if unit == 'B' else 1}f} {unit}"
-        count /= 1000
-    return f"{count:.1f} TB"
+def offloaded_bytes(rows: list[Row]) -> int:
+    """Return the size of the masters and state that stay on the host, on an accelerator."""
+    return sum(row["master_bytes"] + row["state_bytes"] for row in rows if row.get("offload"))

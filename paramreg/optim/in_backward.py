@@ -87,7 +87,7 @@ class BackwardUpdates:
         self.began = self.began or bool(bucket)
         for group, indices in bucket.items():
             for index in indices:
-                group.params[index].grad = None
+                group.drop_gradient(index)
 
 
 def require_reduced_gradients(infos: Sequence[ParamInfo]) -> None:

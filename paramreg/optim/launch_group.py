@@ -45,6 +45,7 @@ class GroupKey(NamedTuple):
     wrapped: bool  # a DTensor or a complex tensor, whose gradient must be unwrapped
     fusable: bool
     row_major: bool
+    offloaded_from: torch.device | None = None  # then ``device`` is the CPU
 
 
 def key_of(member: Member) -> GroupKey:
@@ -52,7 +53,7 @@ def key_of(member: Member) -> GroupKey:
     assert resolved is not None
     row_major = is_fusable(member.operands, row_major=True)
     view, uses_columns = resolved.layout.sharding, resolved.program.uses_columns
-    return GroupKey(
+    key = GroupKey(
         resolved.program,
         has_mask(resolved.rule),
         param.device,
@@ -65,6 +66,11 @@ def key_of(member: Member) -> GroupKey:
         or (not needs_positions(resolved) and is_fusable(member.operands, row_major=False)),
         row_major,
     )
+    if not member.entry.is_offloaded:
+        return key
+    # Kernels see only the host's tensors, which are contiguous.
+    fusable, cpu = member.operands.param.dtype in FUSED_DTYPES, torch.device("cpu")
+    return key._replace(device=cpu, offloaded_from=param.device, fusable=fusable, row_major=fusable)
 
 
 class LaunchGroup:
@@ -204,6 +210,18 @@ class LaunchGroup:
 
     def _prepared_gradient(self, index: int) -> Tensor | SparseGradient | None:
         """Return the sum of a member's gradients, as a plain local tensor or in sparse form."""
+        dense, rows = self._gradients_of(index)
+        if rows is None:
+            return dense
+        info, resolved = self.entries[index].info, self.resolved(index)
+        if dense is None:
+            require_sparse_support(info, resolved)
+            if self.program.by_touched_rows and resolved.layout.row_shape == info.shape[:1]:
+                return rows
+        return gradients.dense_sum(self.operands[index], dense, rows)
+
+    def _gradients_of(self, index: int) -> tuple[Tensor | None, SparseGradient | None]:
+        """Return a member's dense gradient and its sparse one."""
         info, dense, coo = self.entries[index].info, self.params[index].grad, None
         if dense is not None and dense.is_sparse:
             dense, coo = None, dense
@@ -216,13 +234,12 @@ class LaunchGroup:
         if info.assignment.owner in waiting.applied_by:
             waiting = []
         if coo is None and not waiting:
-            return dense
-        resolved, rows = self.resolved(index), gradients.sparse_rows(info.param, waiting, coo)
-        if dense is None:
-            require_sparse_support(info, resolved)
-            if self.program.by_touched_rows and resolved.layout.row_shape == info.shape[:1]:
-                return rows
-        return gradients.dense_sum(self.operands[index], dense, rows)
+            return dense, None
+        return dense, gradients.sparse_rows(info.param, waiting, coo)
+
+    def drop_gradient(self, index: int) -> None:
+        """Free a member's gradient, after its update."""
+        self.params[index].grad = None
 
     def release_gradients(self) -> None:
         for launcher in self.launchers:
@@ -233,9 +250,16 @@ class LaunchGroup:
     def gradient_squares(self) -> Tensor:
         """Return a column with the sum of squares of each member's local gradient."""
         inputs = StepInputs(self.inputs.scalars, self.inputs.scalar_rows, {}, self._zero_totals(1))
-        for launcher in self.launchers:
+        for launcher in self._norm_launchers():
             launcher.run(gradient_norm(self.program.storage.compute_dtype), inputs)
         return inputs.totals
+
+    def _norm_launchers(self) -> list[Launcher]:
+        return self.launchers
+
+    def new_temporary(self, index: int, dtype: torch.dtype | None) -> Tensor:
+        """Return memory with a value for each of a member's elements, for the kernels to use."""
+        return torch.empty_like(self.operands[index].param, dtype=dtype)
 
 
 def rule_at_step(rule: Any, updates: int) -> Any:

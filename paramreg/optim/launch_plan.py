@@ -17,6 +17,8 @@ from paramreg.kernels.launcher import sum_dtype
 from paramreg.optim import sharding
 from paramreg.optim.entries import OptimizerEntries, States
 from paramreg.optim.launch_group import GroupKey, LaunchGroup, Member, key_of
+from paramreg.optim.offload.group import OffloadedGroup
+from paramreg.optim.offload.offloading import Offloading
 from paramreg.optim.update import Update, write_together
 from paramreg.registry.tensors import is_sharded
 
@@ -30,7 +32,14 @@ class LaunchPlan:
         skips_on_device: Whether the kernels can skip a step themselves, so the host need not wait.
     """
 
-    def __init__(self, entries: OptimizerEntries, states: States, backend: str, seed: int) -> None:
+    def __init__(
+        self,
+        entries: OptimizerEntries,
+        states: States,
+        backend: str,
+        seed: int,
+        offloading: Offloading,
+    ) -> None:
         self._entries, self._changes = entries, entries.owner.changes
         trained = [entry for entry in entries if entry.info.trainable]
         members: dict[GroupKey, list[Member]] = defaultdict(list)
@@ -38,9 +47,14 @@ class LaunchPlan:
             member = Member(entry, entry.operands())
             members[key_of(member)].append(member)
         _unfuse_overlapping(members)
-        self.groups = [
-            LaunchGroup(k, alike, backend, seed) for k, alike in members.items() if alike
-        ]
+        self.groups: list[LaunchGroup] = []
+        for key, alike in ((key, alike) for key, alike in members.items() if alike):
+            if key.offloaded_from is None:
+                self.groups.append(LaunchGroup(key, alike, backend, seed))
+                continue
+            # Parameters that share memory travel one after another, or an update would be lost.
+            parts = [alike] if key.fusable else [[member] for member in alike]
+            self.groups += [OffloadedGroup(key, each, backend, seed, offloading) for each in parts]
         self.skips_on_device = all(
             group.key.device.type == "cuda" and not group.program.has_matrix_state
             for group in self.groups

@@ -1,8 +1,9 @@
 """Running a rule's torch code on full matrices, each on one rank where ranks can share the work."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -44,6 +45,9 @@ class MatrixWork:
         members = [index for index in members if group.operands[index].full_size]
         routes = self._routes(members)
         parts = [[group.inputs.temporaries[b.place][i] for i in members] for b in stage.operands]
+        targets: list[Any] = parts[0]
+        if (device := group.key.offloaded_from) is not None:
+            parts = [[part.to(device) for part in each] for each in parts]  # type: ignore[union-attr]
         wholes: list[list[Any]] = [gather(routes, each) for each in parts]  # type: ignore[arg-type]
         stacks = {
             index: [each[n].reshape(-1, *group.resolved(index).layout.view[1:]) for each in wholes]
@@ -56,6 +60,8 @@ class MatrixWork:
             for index, route in zip(members, routes, strict=True)
         ]
         scatter(routes, shaped, parts[0])  # type: ignore[arg-type]
+        for target, part in zip(targets, parts[0], strict=True) if device is not None else ():
+            target.copy_(part)
 
     def _routes(self, members: list[int]) -> list[Route]:
         if self._group.program.has_matrix_state:
@@ -121,7 +127,8 @@ class MatrixWork:
             by_operand = zip(*(stacks[index] for index in members), strict=True)
             operands = [torch.cat(each) if len(each) > 1 else each[0] for each in by_operand]
             rule = group.rules[group.rule_index[members[0]]]
-            result = stage.function(rule, self._state(members[0]), *operands)
+            with _moved_to(group.key.offloaded_from, self._state(members[0])) as state:
+                result = stage.function(rule, state, *operands)
             self._check(members[0], stage, result, operands[0])
             result = result.detach().to(operands[0].dtype)
             results |= zip(members, result.chunk(len(members)), strict=True)
@@ -176,6 +183,20 @@ class MatrixWork:
                     state[key].copy_(value)
                 else:
                     state[key] = value
+
+
+@contextlib.contextmanager
+def _moved_to(device: torch.device | None, state: SimpleNamespace) -> Iterator[SimpleNamespace]:
+    """Bring offloaded state to its parameter's device for one call. With None, nothing moves."""
+
+    def move(place: torch.device | str, min_dims: int) -> None:
+        for key, value in list(vars(state).items()) if device is not None else ():
+            if isinstance(value, Tensor) and value.ndim >= min_dims:
+                setattr(state, key, value.to(place))
+
+    move(device or "cpu", min_dims=1)  # torch's optimizers keep their step counts on the CPU
+    yield state
+    move("cpu", min_dims=0)
 
 
 def _alike(a: Any, b: Any) -> bool:

@@ -71,7 +71,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
     ) -> None:
         self._entries = OptimizerEntries(registry, decisions)
         self._stepper = Stepper(self._entries, options)
-        for device in {entry.key.device for entry in self._entries}:
+        for device in {entry.key.device for entry in self._entries if not entry.is_offloaded}:
             check_backend(options.backend, device)
         check_decisions(decisions, 0)
 
@@ -114,7 +114,11 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
         return self._stepper.last_step
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        """Call ``loss.backward(**kwargs)``, after multiplying the loss by the loss scale."""
+        """Call ``loss.backward(**kwargs)``, after multiplying the loss by the loss scale.
+
+        An offloaded parameter's gradient is accumulated on the host, and its ``grad`` stays None.
+        The next ``step`` or ``zero_grad`` of this optimizer drops that gradient.
+        """
         self._stepper.backward(loss, **kwargs)
 
     def step(
@@ -167,6 +171,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
             self._drop_plan()  # it keeps the parameters' old memory alive
             self._catch_up()
         self._entries.drop_row_gradients()
+        self._stepper.offloading.drop_gradients()
         if set_to_none:
             for entry in self._entries:
                 entry.key.grad = None

@@ -214,19 +214,23 @@ def _states_by_record(
 def _with_chosen_storage(
     entry: OptimizerEntry, saved: SavedParameter, known: dict[Any, Any]
 ) -> Rule | None:
-    """Return the saved rule with this optimizer's ``state_bits`` and ``master``.
+    """Return the saved rule with this optimizer's ``state_bits``, ``master`` and ``offload``.
 
     If both optimizers were constructed with the same formats, the same program is resuming. Then
-    the saved rule is kept as it is, with any format that was set later in the run.
+    the saved formats are kept, as they may have been set later in the run. So is ``offload``.
     """
     rule, wanted = saved.rule, storage_settings(entry.info.optimizer)
-    is_unrelated = not wanted and family_of(rule) != entry.family
-    if rule is None or is_unrelated or wanted == saved.first_storage:
+    chosen = {name: ADDED_FIELDS[name] for name in storage_settings(rule)} | wanted
+    changes = {}
+    for names in ("state_bits", "master"), ("offload",):
+        is_unrelated = wanted.keys().isdisjoint(names) and family_of(rule) != entry.family
+        if not is_unrelated and any(wanted.get(n) != saved.first_storage.get(n) for n in names):
+            changes |= {name: chosen[name] for name in names if name in chosen}
+    if rule is None or not changes:
         return rule
-    key = id(rule), *wanted.items()
+    key = id(rule), *changes.items()
     if key not in known:
-        defaults = {name: ADDED_FIELDS[name] for name in storage_settings(rule)}
-        known[key] = rule, rule.replace(**defaults | wanted)
+        known[key] = rule, rule.replace(**changes)
     return known[key][1]
 
 

@@ -17,10 +17,12 @@ from paramreg.kernels.layout import (
     StoredTensor,
     compute_dtype,
 )
+from paramreg.optim.offload.memory import is_offloaded
 from paramreg.optim.saved_shards import local_values, saved_format_of
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import (
     copy_full,
+    empty_on_host,
     full_tensor,
     is_sharded,
     laid_out_alike,
@@ -35,6 +37,11 @@ def count(steps: Any) -> Tensor:
     return torch.tensor(int(steps), device="cpu")
 
 
+def _template(info: ParamInfo) -> Tensor:
+    """Return a tensor with the device, shards and strides that the state should have."""
+    return empty_on_host(info.param) if is_offloaded(info) else info.param.detach()
+
+
 def fit_state(
     info: ParamInfo,
     rule: Rule,
@@ -46,6 +53,7 @@ def fit_state(
 
     Unless this rank ``keeps_matrix_state``, the state of matrix stages is left out.
     """
+    param = _template(info)
     if "step" not in state:
         state["step"] = count(0)
         if rule.foreign_prefix and keeps_matrix_state:
@@ -61,14 +69,14 @@ def fit_state(
                 f"{info.name!r} now has shape {tuple(info.shape)}, but its {field.key} has "
                 f"{tuple(found.shape)}. Make a new optimizer after resizing a parameter."
             )
-        if not all(_fits(state.get(key), each, info.param) for key, each in stored.items()):
+        if not all(_fits(state.get(key), each, param) for key, each in stored.items()):
             # State that was made on the meta device has no values to keep.
             is_new = found is None or found.is_meta
             fill_field(info, layout, field, state, None if is_new else dict(state))
     for key in [
         key for key in state if rule.foreign_prefix and key.startswith(rule.foreign_prefix)
     ]:
-        state[key] = _moved(state[key], info.param)
+        state[key] = _moved(state[key], param)
 
 
 def fill_field(
@@ -82,7 +90,7 @@ def fill_field(
 
     Tensors that are there already are filled in place.
     """
-    param, stored = info.param.detach(), layout.tensors_of(field)
+    param, stored = _template(info), layout.tensors_of(field)
     for key in possible_state_keys(field.key) - layout.tensors.keys():
         state.pop(key, None)
     for key, each in stored.items():
@@ -122,7 +130,7 @@ def misfit(layout: StateLayout, saved: Mapping[str, Any], required: bool) -> lis
 
 def _first_value(info: ParamInfo, field: StateField, target: Tensor) -> Tensor:
     if isinstance(field.first, str):
-        return local(info.full_value())
+        return local(info.full_value()).to(target.device)
     first = complex(field.first, field.first) if target.is_complex() else field.first
     dtype = torch.promote_types(target.dtype, torch.float32)
     return torch.full((), first, dtype=dtype, device=target.device)

@@ -1,5 +1,6 @@
 """The course of one step: decide whether to skip it, update the parameters, and count it."""
 
+import functools
 import math
 from typing import Literal
 
@@ -16,6 +17,7 @@ from paramreg.optim.entries import OptimizerEntries, States
 from paramreg.optim.in_backward import BackwardUpdates, require_reduced_gradients
 from paramreg.optim.launch_plan import LaunchPlan
 from paramreg.optim.loss_scale import LossScale, warn_of_unapplied_scale
+from paramreg.optim.offload.offloading import Offloading
 from paramreg.optim.outcome import StepOutcome
 from paramreg.schedules import is_number
 
@@ -59,7 +61,12 @@ class Stepper:
         self._scale_was_read = False
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"plan": None, "replicas": None}
+        kept = {key: value for key, value in vars(self).items() if key != "offloading"}
+        return kept | {"plan": None, "replicas": None}
+
+    @functools.cached_property
+    def offloading(self) -> Offloading:
+        return Offloading(self._entries)
 
     def read_loss_scale(self) -> float:
         """Return the loss scale to a caller who is going to multiply a loss by it."""
@@ -67,10 +74,11 @@ class Stepper:
         return self.counters.loss_scale.value
 
     def backward(self, loss: Tensor, **kwargs: object) -> None:
-        """Run the backward pass of the scaled loss."""
+        """Run the backward pass of the scaled loss, and move offloaded gradients to the host."""
         if self.counters.loss_scale.enabled:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * self.read_loss_scale()
-        loss.backward(**kwargs)
+        with self.offloading.moving_gradients():
+            loss.backward(**kwargs)
 
     @torch.inference_mode(False)
     @torch.no_grad()
@@ -94,15 +102,21 @@ class Stepper:
         self._unconfirmed = is_deferred
         self._count(outcome, skipped)
         self._entries.mark_rows_applied()
+        self.offloading.drop_gradients()
 
     def minimize(self, states: States, loss: Tensor, grad_factor: float | Tensor) -> None:
         """Run the backward pass, and update each parameter as soon as its gradient is complete."""
+        needs_norm = self.options.max_grad_norm is not None or self.counters.loss_scale.enabled
+        if needs_norm and self.offloading.covers_all():  # the host has room for all gradients
+            self.backward(loss)
+            self.step(states, grad_factor)
+            return
         require_reduced_gradients(self._entries.infos)
-        if self.options.max_grad_norm is not None or self.counters.loss_scale.enabled:
+        if needs_norm:
             raise ConfigError(
                 "minimize cannot use max_grad_norm or loss_scale, which need all gradients before "
                 "the first update. Clip each tensor with modifiers.ClipNorm, and use bfloat16, "
-                "which needs no loss scale."
+                "which needs no loss scale. On an accelerator, you can also offload every rule."
             )
         with torch.no_grad():
             plan = self._prepared_plan(states)
@@ -143,6 +157,8 @@ class Stepper:
                     f"{list_names(unfilled, most=20)} wait for external values. Load them first, "
                     "for example with load_weights."
                 )
-            self.plan = LaunchPlan(self._entries, states, self.options.backend, self.counters.seed)
+            self.offloading.follow_entries()
+            backend, seed = self.options.backend, self.counters.seed
+            self.plan = LaunchPlan(self._entries, states, backend, seed, self.offloading)
         self.plan.prepare(self.counters.updates)
         return self.plan

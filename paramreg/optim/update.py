@@ -97,7 +97,13 @@ class Update:
                 elif isinstance(stage, RowReduction):
                     self._reduce_rows(stage)
                 elif isinstance(stage, MatrixStage) and self._matrices is not None:
-                    self._matrices.run(stage, np.flatnonzero(self._working).tolist())
+                    self._run_matrix_stage(stage, self._matrices)
+
+    def _run_matrix_stage(self, stage: MatrixStage, work: MatrixWork) -> None:
+        # In a dry run the host holds the matrices of all members, which the device could not.
+        is_large = self.group.key.offloaded_from is not None and self._inputs.chosen is None
+        for members in self._batches(work.ranks) if is_large else [self._working]:
+            work.run(stage, np.flatnonzero(members).tolist())
 
     def _launch(self, kernels: list[Kernel]) -> None:
         group = self.group
@@ -122,8 +128,8 @@ class Update:
         pairs = list(zip(self.group.operands, self._working.tolist(), strict=True))
         if buffer.per == Per.ELEMENT:
             parts: Sequence[Any] = [
-                torch.empty_like(each.param, dtype=buffer.dtype) if works else None
-                for each, works in pairs
+                self.group.new_temporary(index, buffer.dtype) if works else None
+                for index, (_, works) in enumerate(pairs)
             ]
         else:
             axis = 1 if buffer.per == Per.ROW else 2
