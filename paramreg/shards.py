@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from paramreg import torch_private
+
 Ranges = tuple[range, ...]  # indices along one dimension, in ascending order
 
 
@@ -136,11 +138,14 @@ def placements_for(splits: Splits, like: Any) -> tuple[Any, ...]:
 
 
 def from_local(part: Tensor, shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Tensor:
-    """Return the DTensor of this full shape of which this rank holds ``part``."""
+    """Return the DTensor of this full shape of which this rank holds ``part``, on its device."""
     from torch.distributed.tensor import DTensor
 
     full = torch.empty(shape, device="meta")
-    return DTensor.from_local(part, mesh, placements, shape=full.shape, stride=full.stride())
+    stays = part.is_meta or part.device.type == mesh.device_type  # torch would move any other
+    given = part if stays else torch.empty_like(part, device="meta")
+    made = DTensor.from_local(given, mesh, placements, shape=full.shape, stride=full.stride())
+    return made if stays else torch_private.with_local_tensor(made, part)
 
 
 def row_splits(mesh: Any) -> Splits:

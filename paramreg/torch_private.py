@@ -105,6 +105,11 @@ def local_tensors(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [getattr(tensor, "_local_tensor", tensor) for tensor in tensors]
 
 
+def with_local_tensor(like: Any, part: Tensor) -> Tensor:
+    """Return a DTensor like this one around ``part``, which may be on any device. No autograd."""
+    return type(like)(part.detach(), like._spec, requires_grad=False)
+
+
 def as_subclass(kind: type, data: Tensor, requires_grad: bool) -> Any:
     """Return a new leaf tensor of a ``Tensor`` subclass, which shares the memory of ``data``."""
     return Tensor._make_subclass(kind, data, requires_grad)

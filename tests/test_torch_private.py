@@ -219,6 +219,8 @@ def test_fsdp(mesh):
     model = fsdp.fully_shard(nn.Linear(2, 2), mesh=mesh)
     shard, plain = model.weight, torch.ones(1)
     assert [type(t) for t in private.local_tensors([shard, plain])] == [torch.Tensor] * 2
+    moved = private.with_local_tensor(shard, torch.empty(2, 2, device="meta"))
+    assert moved.to_local().is_meta and moved.placements == shard.placements
     assert not private.is_fsdp1_parameter(shard)
     model(torch.ones(1, 2))
     model.weight.grad, model.bias.grad = torch.ones(2, 2), torch.ones(2)

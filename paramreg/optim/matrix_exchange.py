@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paramreg import communication
 from paramreg.shards import Region, Splits, region_at
 
 Groups = tuple[dist.ProcessGroup, ...]
@@ -147,7 +148,7 @@ def _broadcast_along(axis: int, routes: dict[int, Route], held: list[Tensor], li
             shapes = [_local_shape(routes[i]) for i in each]
             is_source = source == group.rank()
             flat = _joined([held[i] for i in each], like) if is_source else _blank(shapes, like)
-            dist.broadcast(flat.view(torch.uint8), group=group, group_src=source)
+            communication.broadcast(flat, group, source)
             for index, part in zip(each, _split(flat, shapes), strict=True):
                 held[index] = part
 
@@ -170,13 +171,11 @@ def _all_to_all(
     """Send each rank its list of tensors, and return a list with these shapes from each rank."""
     every_shape = list(itertools.chain.from_iterable(shapes))
     outgoing = _joined(list(itertools.chain.from_iterable(sent)), like)
-    incoming, size = _blank(every_shape, like), like.element_size()
-    dist.all_to_all_single(  # as bytes, since backends refuse some dtypes
-        incoming.view(torch.uint8),
-        outgoing.view(torch.uint8),
-        [size * sum(map(math.prod, each)) for each in shapes],
-        [size * sum(tensor.numel() for tensor in each) for each in sent],
-        group=group,
+    incoming = communication.all_to_all(
+        outgoing,
+        [sum(tensor.numel() for tensor in each) for each in sent],
+        [sum(map(math.prod, each)) for each in shapes],
+        group,
     )
     parts = iter(_split(incoming, every_shape))
     return [[next(parts) for _ in each] for each in shapes]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paramreg import shards
+from paramreg import communication, shards
 from paramreg.errors import RegistryError
 from paramreg.kernels.layout import StateLayout
 from paramreg.kernels.sharded_view import FULL_WIDTH
@@ -48,7 +48,7 @@ def local_gradient(param: Any, grad: Any) -> Tensor:
     if is_sharded(grad) and not tensors.placed_alike(grad, param):
         is_strided = any(split and split.split_factor > 1 for split in shards.splits_of(param))
         if is_sharded(param) and grad.device_mesh == param.device_mesh and not is_strided:
-            grad = grad.redistribute(placements=param.placements)  # sends less than a gather
+            grad = communication.redistribute(grad, param.placements)  # sends less than a gather
     part: Any = tensors.local_part(grad, param)
     # Tensor parallelism may leave the result of a collective that is still running.
     return local(part.wait() if hasattr(part, "wait") else part)
@@ -86,7 +86,7 @@ def local_shard(name: str, param: Tensor, layout: StateLayout, needs_positions: 
 
 def sum_over_shards(values: Tensor, groups: ShardGroups) -> Tensor:
     for group in groups:
-        dist.all_reduce(values, group=group)
+        communication.all_reduce(values, group)
     return values
 
 
@@ -95,7 +95,7 @@ def max_over_shards(values: Tensor, groups: ShardGroups) -> Tensor:
     is_nan = values.isnan()
     both = torch.stack([values.masked_fill(is_nan, 0), is_nan.to(values.dtype)])
     for group in groups:
-        dist.all_reduce(both, dist.ReduceOp.MAX, group=group)
+        communication.all_reduce(both, group, dist.ReduceOp.MAX)
     return both[0].masked_fill(both[1] > 0, math.nan)
 
 
@@ -117,4 +117,4 @@ def reduce_rows(
 def copy_from_first_shard(values: Tensor, groups: ShardGroups) -> None:
     """Give every rank the values of the first, whose shard is the last to be empty."""
     for group in groups:
-        dist.broadcast(values, group=group, group_src=0)
+        communication.broadcast(values, group, 0)

@@ -7,10 +7,9 @@ from typing import Any, Self, TypeAlias
 
 import attrs
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from paramreg import shards
+from paramreg import communication, shards
 from paramreg.registry.tensors import full_tensor, local, placed_alike
 
 # What ``Task.matching_rows`` gives for one parameter: the old index of each new row, or -1 for a
@@ -205,6 +204,5 @@ def _broadcast_shards(old: Any) -> Iterator[tuple[int, Tensor]]:
         if position == mesh.get_local_rank(last):
             block.copy_(own)
         if block.numel():
-            as_bytes = block.view(-1).view(torch.uint8)  # gloo cannot send every dtype
-            dist.broadcast(as_bytes, group=mesh.get_group(last), group_src=position)
+            communication.broadcast(block, mesh.get_group(last), position)
             yield rows.start, block

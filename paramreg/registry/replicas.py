@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from paramreg import torch_private
+from paramreg import communication, torch_private
 from paramreg.errors import RegistryError, list_names
 from paramreg.registry.attachment import attached
 from paramreg.registry.info import ParamInfo
@@ -66,10 +66,7 @@ class _Watch:
         self._unreduced = [info for info in infos if reduced and id(info.param) not in reduced]
         for info in filter(_has_master_to_broadcast, infos if self._must_broadcast else ()):
             for master in info.value.tensors()[1:]:
-                # As bytes, since gloo has no int16.
-                sent = master.contiguous().view(-1).view(torch.uint8)
-                dist.broadcast(sent, group=ddp.process_group, group_src=0)
-                master.copy_(sent.view(master.dtype).view(master.shape))
+                communication.broadcast(master, ddp.process_group, 0)
         self._seen, self._must_broadcast = weakref.ref(ddp), False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "_Watch":

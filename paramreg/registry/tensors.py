@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paramreg import shards
+from paramreg import communication, shards
 from paramreg.kernels.layout import HALF_DTYPES as HALF_DTYPES
 from paramreg.shards import is_sharded as is_sharded
 
@@ -22,9 +22,13 @@ def full_tensor(tensor: Tensor) -> Tensor:
     """Return the full tensor. If it is sharded, every rank of its mesh must make the call."""
     if not is_sharded(tensor):
         return tensor
+    from torch.distributed.tensor import Replicate
+
     if tensor.dtype == torch.int16:  # gloo cannot send this dtype
         return full_tensor(like_shards(tensor, local(tensor).view(torch.half))).view(torch.int16)
-    return tensor.full_tensor()  # type: ignore[attr-defined]
+    return local(
+        communication.redistribute(tensor, [Replicate() for _ in shards.splits_of(tensor)])
+    )
 
 
 def placed_alike(a: Any, b: Any) -> bool:

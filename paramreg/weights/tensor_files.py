@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from paramreg import communication
 from paramreg.registry.tensors import full_tensor, is_sharded, local
 from paramreg.shards import is_row_sharded, rows_of
 
@@ -110,7 +110,7 @@ def _blocks(tensor: Any) -> Iterator[Tensor]:
                 block = own[start : start + each].contiguous()
             else:
                 block = buffer[: rows.stop - rows.start - start]
-            dist.broadcast(block.view(-1).view(torch.uint8), group=group, group_src=owner)
+            communication.broadcast(block, group, owner)
             yield block
 
 
