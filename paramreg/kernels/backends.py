@@ -15,13 +15,15 @@ from paramreg.kernels.stages import Stages
 
 NAMES = ("auto", "torch", "numba", "triton")
 
+MakeLauncher = Callable[[Stages, Sequence[Operands], torch.dtype], Launcher]
+
 
 class Backend(NamedTuple):
     """A backend's launcher factories, for dense gradients and for sparse ones."""
 
     name: str
-    dense: Callable[[Stages, Sequence[Operands], torch.dtype], Launcher]
-    rows: Callable[[Stages, Sequence[Operands], torch.dtype], Launcher]
+    dense: MakeLauncher
+    rows: MakeLauncher
 
 
 EAGER = Backend("torch", EagerLauncher, EagerRowLauncher)

@@ -52,7 +52,7 @@ class EagerRowLauncher(EagerLauncher):
         super().take_gradients([rows and summed_rows(each, rows) for each, rows in pairs])
 
     def _memory(self, kernel: Kernel, index: int, inputs: StepInputs) -> "Memory":
-        return TouchedRows(kernel, self.operands[index], self.grads[index])
+        return _TouchedRows(kernel, self.operands[index], self.grads[index])
 
 
 def summed_rows(operands: Operands, rows: SparseGradient) -> SparseGradient:
@@ -101,7 +101,7 @@ class Memory:
         return torch.arange(count, device=device).view(self.shape)
 
 
-class TouchedRows(Memory):
+class _TouchedRows(Memory):
     """The touched rows of a parameter, seen as one matrix."""
 
     def __init__(self, kernel: Kernel, operands: Operands, grad: SparseGradient) -> None:

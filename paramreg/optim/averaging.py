@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,10 +10,10 @@ from torch import Tensor
 from paramreg.kernels import capacity
 from paramreg.kernels.eager import Memory, evaluate
 from paramreg.kernels.launcher import StepInputs
-from paramreg.kernels.storage import PARAM_PLACE
 from paramreg.optim.checks import has_mask
 from paramreg.optim.entries import OptimizerEntries, OptimizerEntry
 from paramreg.optim.launch_group import rule_at_step
+from paramreg.optim.offload.chunks import with_weights
 from paramreg.registry.tensors import local
 
 
@@ -54,10 +53,6 @@ def _write_average(entry: OptimizerEntry, updates: int, seed: int) -> None:
         words |= capacity.mask_inputs(np.array([key]), np.array([threshold]))
     inputs = StepInputs(np.array([scalars]), np.zeros(1, np.int64), words, torch.zeros(1, 0))
     kernel = program.average(masked=has_mask(rule))
-    if not entry.is_offloaded:
-        evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)
-        return
-    weights = operands.param.cpu()
-    on_host = {PARAM_PLACE: weights.view(operands.buffers[PARAM_PLACE].dtype)}
-    evaluate(kernel, Memory(kernel, attrs.evolve(operands, param=weights), on_host), inputs, 0)
+    weights = operands.param.cpu() if entry.is_offloaded else operands.param
+    evaluate(kernel, Memory(kernel, with_weights(operands, weights), {}), inputs, 0)
     operands.param.copy_(weights)

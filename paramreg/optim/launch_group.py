@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from paramreg.kernels import capacity
-from paramreg.kernels.backends import EAGER, backend_for
+from paramreg.kernels.backends import EAGER, MakeLauncher, backend_for
 from paramreg.kernels.kernel import gradient_norm
 from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs, sum_dtype
 from paramreg.kernels.noise import noise_inputs
@@ -166,16 +166,17 @@ class LaunchGroup:
     def _launcher(self, grad_dtype: torch.dtype | None) -> Launcher:
         """Return the launcher for dense gradients of this dtype, or for sparse ones if None."""
         if (self.stages, grad_dtype) not in self._known_launchers:
-            if grad_dtype is None:
-                short = all(each.view[1] < _MAX_FUSED_ROWS for each in self.operands)
-                make = (self.backend if self.key.row_major and short else EAGER).rows
-            else:
-                make = (self.backend if grad_dtype in FUSED_DTYPES else EAGER).dense
-            made = make(
+            made = self._launcher_type(grad_dtype)(
                 self.stages, self.operands, grad_dtype or self.program.storage.compute_dtype
             )
             self._known_launchers[self.stages, grad_dtype] = made
         return self._known_launchers[self.stages, grad_dtype]
+
+    def _launcher_type(self, grad_dtype: torch.dtype | None) -> MakeLauncher:
+        if grad_dtype is not None:
+            return (self.backend if grad_dtype in FUSED_DTYPES else EAGER).dense
+        short = all(each.view[1] < _MAX_FUSED_ROWS for each in self.operands)
+        return (self.backend if self.key.row_major and short else EAGER).rows
 
     def take_gradients(self, chosen: Sequence[int] | None = None) -> None:
         """Pass the gradients of the ``chosen`` members, or of all members, to the backend."""

@@ -194,7 +194,8 @@ def _moved_to(device: torch.device | None, state: SimpleNamespace) -> Iterator[S
             if isinstance(value, Tensor) and value.ndim >= min_dims:
                 setattr(state, key, value.to(place))
 
-    move(device or "cpu", min_dims=1)  # torch's optimizers keep their step counts on the CPU
+    # torch's optimizers keep their step counts, which have no dimensions, on the CPU.
+    move(device or "cpu", min_dims=min(1, len(state.shape)))
     yield state
     move("cpu", min_dims=0)
 

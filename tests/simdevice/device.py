@@ -17,7 +17,7 @@ from tests.simdevice.streams import counts, faults
 
 aten = torch.ops.aten
 CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-TAKE_CPU_INDICES = {aten.index.Tensor, aten.index_put_.default, aten._index_put_impl_.default}
+TAKE_CPU_INDICES = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
 # The host cannot go on from these until it knows their result, or its size.
 WAIT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 REFUSE_A_NUMBER = ("bitwise", "remainder", "shift")  # where their schema says Tensor
@@ -158,7 +158,7 @@ def _note_uses(op, args, kwargs):
 def _run_on_host(op, *args, **kwargs):
     """Run any operation with the CPU's kernel, on the memory behind its tensors."""
     given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    if op not in TAKE_CPU_INDICES and any(x.is_cpu and x.ndim for x in given):
+    if op.overloadpacket not in TAKE_CPU_INDICES and any(x.is_cpu and x.ndim for x in given):
         raise RuntimeError(f"Expected all tensors on the same device, but {op} got sim and cpu.")
     if not op.is_view and torch.Tag.inplace_view not in op.tags:
         _note_uses(op, args, kwargs)

@@ -43,21 +43,22 @@ class Piece(NamedTuple):
 
     def operands(self, whole: Operands, weights: Tensor, levels: Mapping[int, Per]) -> Operands:
         """Return what the CPU's kernels work on. ``weights`` is the piece's pinned copy."""
+        if self.rows is None:
+            return with_weights(whole, weights)
         buffers = {
             place: self.of(tensor, whole) if levels.get(place) in _BY_ROWS else tensor
             for place, tensor in whole.buffers.items()
         }
-        buffers[PARAM_PLACE] = weights.view(whole.buffers[PARAM_PLACE].dtype)
-        if self.rows is None:
-            return attrs.evolve(whole, param=weights, buffers=buffers)
         width = whole.view[2]
-        return attrs.evolve(
-            whole,
-            param=weights,
-            buffers=buffers,
-            view=(1, len(self.rows), width),
-            first_index=whole.first_index + self.rows.start * width,
-        )
+        view, start = (1, len(self.rows), width), whole.first_index + self.rows.start * width
+        piece = attrs.evolve(whole, buffers=buffers, view=view, first_index=start)
+        return with_weights(piece, weights)
+
+
+def with_weights(operands: Operands, weights: Tensor) -> Operands:
+    """Return the operands with a host tensor in place of the device's weights."""
+    buffer = weights.view(operands.buffers[PARAM_PLACE].dtype)
+    return attrs.evolve(operands, param=weights, buffers={**operands.buffers, PARAM_PLACE: buffer})
 
 
 def buffer_levels(stages: Stages) -> dict[int, Per]:

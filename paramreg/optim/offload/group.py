@@ -7,15 +7,15 @@ import attrs
 import torch
 from torch import Tensor
 
-from paramreg.kernels.backends import EAGER
 from paramreg.kernels.kernel import gradient_norm
 from paramreg.kernels.launcher import Launcher, SparseGradient
 from paramreg.kernels.stages import Stages
-from paramreg.kernels.table import FUSED_DTYPES
 from paramreg.optim.launch_group import GroupKey, LaunchGroup, Member
 from paramreg.optim.offload.gradients import GradientCopies
-from paramreg.optim.offload.launchers import MakeLauncher, StreamingLauncher, TouchedRowsLauncher
 from paramreg.optim.offload.offloading import Offloading
+from paramreg.optim.offload.streaming import StreamingLauncher
+from paramreg.optim.offload.tables import TouchedRowsLauncher
+from paramreg.registry.tensors import empty_on_host
 
 
 class OffloadedGroup(LaunchGroup):
@@ -60,20 +60,25 @@ class OffloadedGroup(LaunchGroup):
     def _launcher(self, grad_dtype: torch.dtype | None) -> Launcher:
         key = self.stages, grad_dtype, self._gradients_are_on_host
         if key not in self._known_launchers:
-            make: MakeLauncher = TouchedRowsLauncher
-            if grad_dtype is not None:
-                make = functools.partial(
-                    StreamingLauncher,
-                    make_launcher=self._dense_launcher_type(grad_dtype),
+            make, dtype = self._launcher_type(grad_dtype), self.program.storage.compute_dtype
+            if grad_dtype is None:
+                self._known_launchers[key] = TouchedRowsLauncher(
+                    self.stages, self.operands, dtype, make_launcher=make, scratch=self._scratch
+                )
+            else:
+                self._known_launchers[key] = StreamingLauncher(
+                    self.stages,
+                    self.operands,
+                    grad_dtype,
+                    make_launcher=make,
                     staging=self._staging,
                     streams_gradients=not self._gradients_are_on_host,
                 )
-            dtype = grad_dtype or self.program.storage.compute_dtype
-            self._known_launchers[key] = make(self.stages, self.operands, dtype)
         return self._known_launchers[key]
 
-    def _dense_launcher_type(self, grad_dtype: torch.dtype) -> MakeLauncher:
-        return (self.backend if grad_dtype in FUSED_DTYPES else EAGER).dense
+    @functools.cached_property
+    def _scratch(self) -> list[Tensor]:
+        return [empty_on_host(each.param) for each in self.operands]
 
     def _norm_launchers(self) -> list[Launcher]:
         """Return launchers that read whole gradients on the host, exactly as a CPU run does.
@@ -111,6 +116,6 @@ class OffloadedGroup(LaunchGroup):
             for each, grad in zip(self.operands, launcher.grads, strict=True)
         ]
         stages = Stages((gradient_norm(self.program.storage.compute_dtype),), totals=1, buffers=1)
-        made = self._dense_launcher_type(launcher.grad_dtype)(stages, operands, launcher.grad_dtype)
+        made = self._launcher_type(launcher.grad_dtype)(stages, operands, launcher.grad_dtype)
         made.take_gradients(launcher.grads)
         return made

@@ -56,9 +56,9 @@ class Offloading:
     def _require_memory_for_gradients(self) -> None:
         trained = self._trained()
         state = (v for entry in trained for v in entry.state.values() if isinstance(v, Tensor))
-        dense = (entry.info.param for entry in trained if not entry.info.sparse)
+        params = (entry.info.param for entry in trained)  # a sparse table's scratch is as large
         needed = sum(local(tensor).nbytes for tensor in state)
-        needed += sum(local(p).numel() * (p.grad_dtype or p.dtype).itemsize for p in dense)
+        needed += sum(local(p).numel() * (p.grad_dtype or p.dtype).itemsize for p in params)
         require_host_memory(needed, "state, masters and gradients")
 
     def move_gradient(self, entry: OptimizerEntry, copies: GradientCopies) -> None:

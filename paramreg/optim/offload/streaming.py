@@ -1,7 +1,7 @@
-"""Launchers that run the CPU's kernels on weights that lie on a device."""
+"""Running the CPU's kernels on dense weights that lie on a device."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -9,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from paramreg.kernels.eager import EagerRowLauncher, Memory, TouchedRows
-from paramreg.kernels.kernel import GRAD, Buffer, Kernel
+from paramreg.kernels.backends import MakeLauncher
+from paramreg.kernels.kernel import GRAD, Kernel
 from paramreg.kernels.launcher import Launcher, Operands, StepInputs
 from paramreg.kernels.stages import Stages
 from paramreg.kernels.storage import PARAM_PLACE
 from paramreg.optim.offload.chunks import Piece, buffer_levels, split_into_chunks
 from paramreg.optim.offload.staging import BUFFERS, PinnedBuffer, Staging
-
-MakeLauncher = Callable[[Stages, Sequence[Operands], torch.dtype], Launcher]
 
 
 class _Chunk(NamedTuple):
@@ -159,19 +157,3 @@ class StreamingLauncher(Launcher):
             found = own.totals.numpy()[works, total.position]
             with np.errstate(all="ignore"):
                 combine.at(totals[:, total.position], members[works], found)
-
-
-class TouchedRowsLauncher(EagerRowLauncher):
-    """Updates sparse tables. Only the rows that a gradient touches travel to the host and back."""
-
-    def _memory(self, kernel: Kernel, index: int, inputs: StepInputs) -> Memory:
-        operands = self.operands[index]
-        # Kernels take their device and shape from this stand-in, and never read it.
-        on_host = torch.empty((), dtype=operands.param.dtype, device="cpu")
-        operands = attrs.evolve(operands, param=on_host.expand(operands.param.shape))
-        return _RowsOnDevice(kernel, operands, self.grads[index])
-
-
-class _RowsOnDevice(TouchedRows):
-    def load(self, buffer: Buffer) -> Tensor:
-        return super().load(buffer).cpu()
