@@ -9,10 +9,11 @@ from paramreg._compat.moved import MOVED as _MOVED
 if TYPE_CHECKING:
     from paramreg import errors, schedules
     from paramreg.experiment import load_optimizer
-    from paramreg.model import ModelHelper, brew
+    from paramreg.model import ModelHelper, brew, initialize
     from paramreg.optim import RegistryOptimizer, recomputed_batch_norm
     from paramreg.registry import (
         LayerDecay,
+        MuP,
         ParamInfo,
         Policy,
         Registry,
@@ -51,9 +52,9 @@ _install_moved_names(_MOVED)
 # Names are imported on first use, so that `paramreg --help` does not wait for torch.
 _NAMES_BY_PACKAGE = {
     "experiment": "load_optimizer",
-    "model": "ModelHelper brew",
+    "model": "ModelHelper brew initialize",
     "optim": "RegistryOptimizer recomputed_batch_norm",
-    "registry": "LayerDecay ParamInfo Policy Registry Selector init",
+    "registry": "LayerDecay MuP ParamInfo Policy Registry Selector init",
     "rules": "FTRL LAMB LARS SGD SOAP Adadelta Adafactor Adagrad Adam AdamW AdEMAMix Lion Muon "
     "Prodigy RMSprop RowWiseAdagrad Rule ScheduleFreeAdamW State TorchRule modifiers ops",
     "training": "Task Trainer",
@@ -79,6 +80,7 @@ __all__ = [
     "LayerDecay",
     "Lion",
     "ModelHelper",
+    "MuP",
     "Muon",
     "ParamInfo",
     "Policy",
@@ -97,6 +99,7 @@ __all__ = [
     "brew",
     "errors",
     "init",
+    "initialize",
     "load_optimizer",
     "load_weights",
     "modifiers",

@@ -98,6 +98,13 @@ def make_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     _add_config(explain)
     explain.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
 
+    check = command("coord-check", "coord_check:coord_check", "compare layers across widths")
+    _add_config(check, "settings to change, and one such as task.width=choice(64,256,1024)")
+    check.add_argument("--steps", type=_count, default=3, metavar="N", help="steps (default: 3)")
+    _add_path(
+        check, "--out", "FILE", "the plot (default: coord-check.svg)", default="coord-check.svg"
+    )
+
     evaluate = command("eval", "inference:evaluate", "print a run's metrics as one JSON object")
     _add_path(evaluate, "run", "RUN", "a run folder")
     _add_path(evaluate, "--data", "FILE", "the data to evaluate on (default: the run's test data)")

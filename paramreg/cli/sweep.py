@@ -4,7 +4,7 @@ from pathlib import Path
 
 from paramreg.cli.progress import Display
 from paramreg.cli.shipped import find_config
-from paramreg.cli.terminal import complain, format_number, say
+from paramreg.cli.terminal import aligned, complain, format_number, say
 from paramreg.errors import ConfigError, TrainingError
 from paramreg.experiment import runs
 from paramreg.experiment.sweeps import BEST, Sweep, Trial
@@ -66,5 +66,4 @@ def _table(search: Sweep) -> str:
         cells = [trial.score, trial.steps, *map(trial.settings.get, keys)]
         numbers = ["-" if cell is None else format_number(cell) for cell in cells]
         rows.append([trial.folder.name, trial.state, *numbers])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return aligned(rows)

@@ -27,6 +27,12 @@ def format_number(value: object) -> str:
     return f"{value:,}" if type(value) is int else str(value)
 
 
+def aligned(rows: list[list[str]]) -> str:
+    """Format rows of cells as a table with left-aligned columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
 def format_duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)

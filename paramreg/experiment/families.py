@@ -1,4 +1,4 @@
-"""What a ``type`` key can name: a task, a rule, a modifier, a schedule, a policy or a tracker."""
+"""The families of classes that a ``type`` key can name, such as tasks, rules and policies."""
 
 import functools
 import operator
@@ -9,7 +9,7 @@ from typing import Any, Union, get_args, get_origin
 import torch
 
 from paramreg.experiment.classes import Family, Setting, settings_of
-from paramreg.registry import LayerDecay, Policy
+from paramreg.registry import LayerDecay, MuP, Policy, init
 from paramreg.rules import RULES, Rule, TorchRule
 from paramreg.rules.modifiers import MODIFIERS, Modifier
 from paramreg.schedules import SCHEDULES, Real
@@ -35,7 +35,22 @@ _FAMILIES: dict[Any, Family] = {
         {"mlflow": "paramreg.experiment.trackers:MLflow"},
     ),
     Policy: Family(
-        "policy", (Policy, LayerDecay), {"policy": Policy, "layer_decay": LayerDecay}, "policy"
+        "policy",
+        (Policy, LayerDecay, MuP),
+        {"policy": Policy, "layer_decay": LayerDecay, "mup": MuP},
+        "policy",
+    ),
+    init.Initializer: Family(
+        "weight initializer",
+        (init.Initializer,),
+        {
+            "normal": init.Normal,
+            "uniform": init.Uniform,
+            "constant": init.Constant,
+            "xavier_uniform": init.XavierUniform,
+            "kaiming_uniform": init.KaimingUniform,
+            "orthogonal": init.Orthogonal,
+        },
     ),
 }
 
@@ -45,7 +60,7 @@ def family_of(options: Sequence[Any]) -> Family | None:
     for option in options:
         if option in get_args(Real) and option is not float:
             return _FAMILIES[Callable]
-        if option in (Task, Rule, Modifier, Policy, Tracker):
+        if option in (Task, Rule, Modifier, Policy, Tracker, init.Initializer):
             return _FAMILIES[option]
     return None
 
@@ -62,6 +77,8 @@ def constructor_of(cls: type) -> tuple[Callable[..., Any], dict[str, Setting]]:
             settings[name] = settings[name]._replace(hint=_with_schedules(settings[name].hint))
     if issubclass(cls, Policy):
         settings["set"] = settings["set"]._replace(hint=Mapping[str, Hyperparameter])
+    if issubclass(cls, MuP):
+        settings["base"] = settings["base"]._replace(hint=Mapping[str, Any])
     return cls, settings
 
 

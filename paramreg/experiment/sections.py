@@ -15,6 +15,7 @@ from paramreg.experiment.inheritance import BASE, read_config
 from paramreg.experiment.nodes import Node
 from paramreg.experiment.overrides import override
 from paramreg.experiment.structure import Builder, Changes, check_keys, require
+from paramreg.registry import MuP
 from paramreg.rules import Rule
 from paramreg.training import Precision, Stage, Train, Trainer
 
@@ -90,7 +91,8 @@ class ConfigFile:
                 continue
             sections[name], resolved[name] = builder.build(hint, nodes[name], name)
             if name == "task":
-                builder.hints[Stage, "task"] = Changes(type(sections[name]))
+                changes = Changes(type(sections[name]))
+                builder.hints[Stage, "task"] = builder.hints[MuP, "base"] = changes
         resolved["python_path"] = list(map(str, finder.used_folders))
         given = {name: plain for name, plain in resolved.items() if plain not in (None, [])}
         return Config(sections, given, document)

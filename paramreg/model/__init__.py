@@ -2,5 +2,6 @@
 
 from paramreg.model import brew
 from paramreg.model.helper import ModelHelper
+from paramreg.model.initializing import initialize
 
-__all__ = ["ModelHelper", "brew"]
+__all__ = ["ModelHelper", "brew", "initialize"]

@@ -314,7 +314,7 @@ class ModelHelper(Scope):
         super()._load_from_state_dict(state_dict, prefix, *args)
         for key, info in self._store.records.by_key.items():
             if getattr(state_dict.get(prefix + key), "shape", None) == info.shape:
-                info.unfilled = False
+                info.unfilled, info.declaration.is_loaded = False, True
 
 
 def _as_integers(what: str, value: Any) -> tuple[int, ...]:

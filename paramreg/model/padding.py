@@ -24,7 +24,7 @@ def padding_row(name: str, padding_idx: int | None, rows: int) -> int | None:
 
 
 @attrs.define
-class _WithZeroRow(Initializer):
+class WithZeroRow(Initializer):
     initializer: Initializer
     row: int
 
@@ -37,7 +37,7 @@ def zeroing(row: int, name: str, given: Any) -> Initializer | None:
     """Wrap an initializer so that it zeroes one row. ``External`` values are left unchanged."""
     initializer = as_initializer(name, given)
     is_drawn = initializer is not None and not isinstance(initializer, External)
-    return _WithZeroRow(initializer, row) if initializer and is_drawn else initializer
+    return WithZeroRow(initializer, row) if initializer and is_drawn else initializer
 
 
 def without_padding(

@@ -10,6 +10,7 @@ from paramreg import torch_private
 from paramreg.errors import RegistryError, suggest
 from paramreg.kernels.layout import master_format
 from paramreg.model.dry_run import DryRun, protect
+from paramreg.model.padding import WithZeroRow
 from paramreg.model.scopes import Frame
 from paramreg.model.values import ExternalReader, draw
 from paramreg.registry import ParamInfo, Registry, init
@@ -103,6 +104,8 @@ class Store:
         info.declare_roles(request.roles)
         info.declare_tags(tags)
         info.unfilled = unfilled
+        if isinstance(request.initializer, WithZeroRow):
+            info.declaration.padding_row = request.initializer.row
         self._give_rule(info, rule, frame, explicit=request.optimizer is not None)
         return info
 

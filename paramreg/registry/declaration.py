@@ -13,6 +13,9 @@ from paramreg.registry.tensors import HALF_DTYPES
 from paramreg.rules import Rule
 from paramreg.rules.base import holds_plain_function
 
+# The attribute that transformers' from_pretrained sets on each parameter that it has read.
+PRETRAINED_MARK = "_is_hf_initialized"
+
 
 @functools.lru_cache(maxsize=1024)
 def with_tags(tags: frozenset[str], *more: str) -> frozenset[str]:
@@ -30,7 +33,14 @@ class Declaration:
         frozen_by_policy: True if a policy froze it, False if one unfroze it, and otherwise None.
         awaits_value: Whether it is an ``External`` whose value may not have been loaded yet.
         assignments: The decision of each of its optimizers, the newest last.
+        is_loaded: Whether its value is known to come from saved weights.
+        padding_row: The row of a ``brew`` table that stays zero.
+        rescaled: The factor that ``MuP`` has applied to its initial value, and the resulting RMS.
     """
+
+    is_loaded = False
+    padding_row: int | None = None
+    rescaled: tuple[float, float] | None = None
 
     def __init__(self, param: Tensor, computed: bool) -> None:
         self.value, self.computed = FullValue(param), computed
@@ -52,6 +62,7 @@ class Declaration:
     def bind(self, param: Tensor) -> None:
         """Point this declaration at the tensor that has replaced the old one in the model."""
         self.value.bind(param)
+        self.is_loaded |= getattr(param, PRETRAINED_MARK, False)
         _BY_TENSOR[id(param)] = self
 
     def attach(self, assignment: Assignment) -> None:

@@ -1,21 +1,28 @@
 """Policies, and the order in which they decide how each parameter is trained."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import attrs
 
-from paramreg.errors import ConfigError, list_names
+from paramreg.errors import ConfigError, list_names, suggest
+from paramreg.registry import mup
 from paramreg.registry.decisions import Decision
 from paramreg.registry.declaration import with_tags
 from paramreg.registry.info import ParamInfo
+from paramreg.registry.init import External, Initializer
 from paramreg.registry.layer_decay import LayerDecay
+from paramreg.registry.mup import MuP
 from paramreg.registry.names import as_tags
+from paramreg.registry.registry import Registry, root_module
 from paramreg.registry.selectors import Selector
 from paramreg.rules import Rule
-from paramreg.rules.hyperparameters import as_tuples
+from paramreg.rules.hyperparameters import as_tuples, map_real
 from paramreg.rules.modifier import Modifier
+from paramreg.schedules import is_number, scaled
 
 
 def check_rule(rule: object, what: str) -> None:
@@ -33,6 +40,28 @@ def _as_settings(value: Any) -> dict[str, Any]:
     return {key: as_tuples(setting) for key, setting in value.items()}
 
 
+def _as_factors(value: Any) -> dict[str, float]:
+    is_valid = isinstance(value, Mapping) and all(
+        isinstance(key, str) and is_number(factor) and 0 <= factor < math.inf
+        for key, factor in value.items()
+    )
+    if not is_valid:
+        raise ConfigError(
+            f"scale must map hyperparameters to finite numbers of at least 0, got {value!r}.",
+            key="scale",
+        )
+    return dict(value)
+
+
+def _check_init(policy: object, field: object, init: Any) -> None:
+    if isinstance(init, External):
+        raise ConfigError("init cannot be External. Use load_weights or a warm_start.", key="init")
+    if not isinstance(init, Initializer | None):
+        raise ConfigError(
+            f"init must be an initializer such as init.Normal(0.02), got {init!r}.", key="init"
+        )
+
+
 @attrs.frozen(kw_only=True, repr=False)
 class Policy(Selector):
     """A selector, and what to do with the parameters that it matches.
@@ -40,6 +69,8 @@ class Policy(Selector):
     Args:
         optimizer: Their new rule. It discards what earlier policies have ``set``.
         set: Hyperparameters to change in each parameter's current rule.
+        scale: Factors to multiply hyperparameters by, after ``set``. They apply to schedules too.
+        init: Draws their initial values. ``initialize`` applies it, and an optimizer never does.
         frozen: Freeze or unfreeze them.
         add_tags: Tags for later policies to select by.
         optional: Allow the selector to match nothing.
@@ -49,6 +80,10 @@ class Policy(Selector):
     set: Mapping[str, Any] | None = attrs.field(
         default=None, converter=attrs.converters.optional(_as_settings), hash=False
     )
+    scale: Mapping[str, float] | None = attrs.field(
+        default=None, converter=attrs.converters.optional(_as_factors), hash=False
+    )
+    init: Initializer | None = attrs.field(default=None, validator=_check_init, hash=False)
     frozen: bool | None = None
     add_tags: tuple[str, ...] = attrs.field(default=(), converter=as_tags)
     optional: bool = False
@@ -61,12 +96,21 @@ class Policy(Selector):
         if "computed" in self.add_tags:
             raise ConfigError(f"{self!r}: only the model can declare 'computed'. Use frozen.")
         if not (self._effects() or self.add_tags):
-            raise ConfigError(f"{self!r} does nothing. Give optimizer, set, frozen or add_tags.")
+            raise ConfigError(
+                f"{self!r} does nothing. Give optimizer, set, scale, init, frozen or add_tags."
+            )
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Supply the fields that a policy unpickled from an older release lacks."""
+            return None if name in ("scale", "init") else object.__getattribute__(self, name)
 
     def _effects(self) -> dict[str, Any]:
-        effects = {"optimizer": self.optimizer, "frozen": self.frozen}
+        effects = {"optimizer": self.optimizer, "frozen": self.frozen, "init": self.init}
         given = {action: value for action, value in effects.items() if value is not None}
-        return given | dict(self.set or {})
+        factors = {_scale_of(name): factor for name, factor in (self.scale or {}).items()}
+        return given | dict(self.set or {}) | factors
 
     def map_reals(self, change: Callable[[Any], Any]) -> "Policy":
         """Return a copy with ``change`` applied to the schedules in its rule and its ``set``."""
@@ -85,6 +129,13 @@ class Policy(Selector):
         )
 
 
+AnyPolicy: TypeAlias = Policy | LayerDecay | MuP
+
+
+def _scale_of(name: str) -> str:
+    return f"the scale of {name}"
+
+
 @attrs.define
 class _Draft:
     """A mutable decision, used while the policies are being applied."""
@@ -93,14 +144,15 @@ class _Draft:
     frozen: bool
     tags: frozenset[str]
     reasons: tuple[str, ...] = ()
+    init: Initializer | None = None
     # For each setting of a tied parameter: the last policy to set it, its value, the names matched.
     set_by: dict[str, tuple[str, Any, tuple[str, ...]]] = attrs.Factory(dict)
 
 
 def decide(
-    records: Iterable[ParamInfo],
+    records: Registry,
     default: Rule | None,
-    policies: Iterable[Policy | LayerDecay],
+    policies: Iterable[AnyPolicy],
     *,
     fresh: bool = True,
     labels: str | Sequence[str] = "policies[{}]",
@@ -120,25 +172,58 @@ def decide(
         check_rule(default, "default")
     fit = functools.cache(fit_declared or (lambda rule: rule))
     drafts = {info: _first_draft(info, default, fresh, fit) for info in records}
-    for index, policy in enumerate(_as_policies(policies)):
-        label = labels.format(index) if isinstance(labels, str) else labels[index]
-        try:
-            if isinstance(policy, LayerDecay):
+    for label, policy in _in_order(policies, labels).items():
+        with _naming(label, policy):
+            if isinstance(policy, MuP):
+                _apply_mup(policy, label, records, drafts)
+            elif isinstance(policy, LayerDecay):
                 _apply_layer_decay(policy, label, drafts)
             else:
                 _apply_policy(policy, label, drafts)
-        except ConfigError as error:
-            raise ConfigError(f"{label}, {policy!r}: {error}", key=label) from None
     _require_rules(info for info, draft in drafts.items() if not (draft.rule or draft.frozen))
     return _decisions(drafts)
 
 
-def _as_policies(policies: Any) -> list[Policy | LayerDecay]:
+def decide_initial_values(
+    records: Registry, policies: Iterable[AnyPolicy], labels: str | Sequence[str]
+) -> tuple[dict[ParamInfo, Initializer], dict[ParamInfo, ParamInfo]]:
+    """Return the parameters' initializers, and their records in the base of a ``MuP``, if any."""
+    drafts = {i: _Draft(None, i.computed or i.declared_frozen, i.declared_tags) for i in records}
+    bases = {}
+    for label, policy in _in_order(policies, labels).items():
+        with _naming(label, policy):
+            if isinstance(policy, MuP):
+                bases = mup.base_records(policy, records)
+                mup.warn_of_limits(policy, root_module(records), bases)
+            elif isinstance(policy, Policy):
+                _apply_policy(policy, label, drafts)
+    return {info: draft.init for info, draft in drafts.items() if draft.init is not None}, bases
+
+
+def _in_order(policies: Any, labels: str | Sequence[str]) -> dict[str, AnyPolicy]:
+    """Return the policies by label. ``MuP`` depends on each final rule, so it goes last."""
     listed = list(policies) if isinstance(policies, Iterable) else [policies]
     for index, policy in enumerate(listed):
-        if not isinstance(policy, Policy | LayerDecay):
-            raise ConfigError(f"policies[{index}] must be a Policy or LayerDecay, got {policy!r}.")
-    return listed
+        if not isinstance(policy, AnyPolicy):
+            raise ConfigError(
+                f"policies[{index}] must be a Policy, LayerDecay or MuP, got {policy!r}."
+            )
+    names = [labels.format(i) for i in range(len(listed))] if isinstance(labels, str) else labels
+    labelled = dict(zip(names, listed, strict=True))
+    last = {label: policy for label, policy in labelled.items() if isinstance(policy, MuP)}
+    if len(last) > 1:
+        first, second, *_ = last
+        raise ConfigError(f"{first} and {second} are both a MuP. Keep one.", key=second)
+    return {label: policy for label, policy in labelled.items() if label not in last} | last
+
+
+@contextlib.contextmanager
+def _naming(label: str, policy: AnyPolicy) -> Iterator[None]:
+    """Add the policy and its label to any ``ConfigError``."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{label}, {policy!r}: {error}", key=label) from None
 
 
 def _first_draft(
@@ -172,40 +257,69 @@ def _apply_policy(policy: Policy, label: str, drafts: dict[ParamInfo, _Draft]) -
         )
     effects = policy._effects()
     # Keyed by id, which is cheaper than hashing. Keeping the old rule stops its id being reused.
-    changed: dict[int, tuple[Rule, Rule]] = {}
+    changed: dict[tuple, tuple[Rule, Rule]] = {}
     for info, names in matched.items():
         draft = drafts[info]
         draft.tags = with_tags(draft.tags, *policy.add_tags)
         if info.computed or not effects:
             continue
-        if info.aliases:
-            _check_tied_conflict(draft, label, effects, names)
+        repeated = _check_tied_conflict(draft, label, effects, names) if info.aliases else ()
+        factors = {k: v for k, v in (policy.scale or {}).items() if _scale_of(k) not in repeated}
+        if policy.init is not None:
+            draft.init = policy.init
         if policy.frozen is not None and _can_train(info):
             draft.frozen = policy.frozen
         if policy.optimizer is not None:
             draft.rule, draft.reasons = policy.optimizer, ()
-        if policy.set and draft.rule is not None:
-            if id(draft.rule) not in changed:
-                changed[id(draft.rule)] = draft.rule, _replace(draft.rule, policy.set, info)
-            draft.rule = changed[id(draft.rule)][1]
-        draft.reasons += (label,)
+        if (policy.set or factors) and draft.rule is not None:
+            if (key := (id(draft.rule), *factors)) not in changed:
+                changed[key] = draft.rule, _replace(draft.rule, policy.set or {}, factors, info)
+            draft.rule = changed[key][1]
+        shown = _as_products(factors) + [f"init {policy.init!r}"] * (policy.init is not None)
+        draft.reasons += (_reason(label, shown),)
+
+
+def _as_products(factors: Mapping[str, float]) -> list[str]:
+    return [f"{name} x{factor:.4g}" for name, factor in factors.items()]
+
+
+def _reason(label: str, details: list[str]) -> str:
+    return f"{label} ({'; '.join(details)})" if details else label
 
 
 def _can_train(info: ParamInfo) -> bool:
     return info.param.is_floating_point() or info.param.is_complex()
 
 
-def _replace(rule: Rule, settings: Mapping[str, Any], info: ParamInfo) -> Rule:
+def _replace(
+    rule: Rule, settings: Mapping[str, Any], factors: Mapping[str, float], info: ParamInfo
+) -> Rule:
     try:
-        return rule.replace(**settings)
+        return _multiplied(rule.replace(**settings), factors)
     except ConfigError as error:
         raise ConfigError(f"it cannot be applied to {info.name!r}. {error}") from None
 
 
+def _multiplied(rule: Rule, factors: Mapping[str, float]) -> Rule:
+    if not factors:
+        return rule
+    reals = {name: value for name, value in rule.reals().items() if value is not None}
+    for name in factors:
+        if name not in reals:
+            raise ConfigError(f"{rule!r} has no number {name!r} to scale. {suggest(name, reals)}")
+    return rule.replace(
+        **{k: map_real(functools.partial(scaled, factor=f), reals[k]) for k, f in factors.items()}
+    )
+
+
 def _check_tied_conflict(
     draft: _Draft, label: str, effects: dict[str, Any], names: tuple[str, ...]
-) -> None:
-    """The later policy wins, except when two reach one tied tensor by different names."""
+) -> list[str]:
+    """The later policy wins, except when two reach one tied tensor by different names.
+
+    Returns the effects that an earlier policy has already had through another name.
+    """
+    repeated = []
     for what, value in effects.items():
         earlier, its_value, its_names = draft.set_by.get(what, (label, value, ()))
         if its_value != value and set(names).isdisjoint(its_names):
@@ -214,18 +328,36 @@ def _check_tied_conflict(
                 f"{what}={its_value!r}, and the two are one tied parameter. Make them agree, or "
                 "exclude it from one of them."
             )
+        if its_names and set(names).isdisjoint(its_names):
+            repeated.append(what)
         draft.set_by[what] = label, value, (names + its_names if its_value == value else names)
+    return repeated
 
 
 def _apply_layer_decay(policy: LayerDecay, label: str, drafts: dict[ParamInfo, _Draft]) -> None:
-    scaled: dict[tuple[int, float], tuple[Rule, Rule]] = {}
+    rules: dict[tuple[int, float], tuple[Rule, Rule]] = {}
     for info, factor in policy.factors([info for info in drafts if not info.computed]).items():
         draft = drafts[info]
         if draft.rule is not None:
-            if (id(draft.rule), factor) not in scaled:
-                scaled[id(draft.rule), factor] = draft.rule, draft.rule.scaled(factor)
-            draft.rule = scaled[id(draft.rule), factor][1]
+            if (id(draft.rule), factor) not in rules:
+                rules[id(draft.rule), factor] = draft.rule, draft.rule.scaled(factor)
+            draft.rule = rules[id(draft.rule), factor][1]
             draft.reasons += (label,)
+
+
+def _apply_mup(policy: MuP, label: str, records: Registry, drafts: dict[ParamInfo, _Draft]) -> None:
+    bases = mup.base_records(policy, records)
+    mup.warn_of_limits(policy, root_module(records), bases)
+    for info, base in bases.items():
+        draft, wider = drafts[info], mup.widening(info, base)
+        if wider == (1, 1) or draft.rule is None or (draft.frozen and not draft.rule.scales_like):
+            continue
+        factors = mup.rule_factors(draft.rule, info, wider)
+        draft.rule = _multiplied(draft.rule, factors)
+        shown = _as_products(factors)
+        if wider.std_factor != 1:
+            shown.append(f"initial std x{wider.std_factor:.4g} of the base's")
+        draft.reasons += (_reason(label, shown),) if shown else ()
 
 
 def _require_rules(without: Iterable[ParamInfo]) -> None:

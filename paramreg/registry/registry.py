@@ -206,6 +206,11 @@ def require_shapes(registry: Registry) -> None:
         raise RegistryError(f"{list_names(lazy)} have no shape yet. Run the model once first.")
 
 
+def root_module(registry: Registry) -> nn.Module:
+    """Return the module whose parameters the registry names."""
+    return registry._records.module
+
+
 def registry_of(model: nn.Module | Registry) -> Registry:
     """Return the up-to-date registry of a module, or update a registry and return it."""
     if not isinstance(model, Registry):

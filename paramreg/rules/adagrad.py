@@ -1,7 +1,7 @@
 """Rules that sum squared gradients: Adagrad, its row-wise form, and FTRL."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 from torch import Tensor
@@ -30,6 +30,8 @@ class Adagrad(Descent):
     lr_decay: Real = real(0.0)
     initial_accumulator_value: Real = real(0.0)
     eps: Real = real(1e-10)
+
+    scales_like: ClassVar[str | None] = "adam"
 
     def initial_state(self) -> dict[str, float]:
         first = self.initial_accumulator_value
@@ -61,6 +63,8 @@ class RowWiseAdagrad(Rule):
     eps: Real = real(1e-8)
     weight_decay: Real = real(0.0)
     decoupled_weight_decay: bool = False
+
+    scales_like: ClassVar[str | None] = "adam"
 
     def initial_row_state(self) -> dict[str, float]:
         return {"sum": 0.0}

@@ -44,6 +44,7 @@ class _AdamFamily(Descent):
     amsgrad: bool = False
 
     corrects_for_age: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "adam"
 
     def initial_state(self) -> dict[str, float]:
         return _MOMENTS | ({"max_exp_avg_sq": 0.0} if self.amsgrad else {})

@@ -37,6 +37,7 @@ class AdEMAMix(Descent):
     eps: Real = real(1e-8)
 
     corrects_for_age: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "adam"
 
     def initial_state(self) -> dict[str, float]:
         return {"exp_avg": 0.0, "exp_avg_sq": 0.0, "exp_avg_slow": 0.0}

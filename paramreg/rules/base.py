@@ -59,6 +59,9 @@ class Rule(Hyperparameters):
         matrix_stages_can_fail: Whether the functions given to ``ops.on_matrices`` may raise. If so,
             they all run before the step writes anything. If not, they run a few at a time, which
             needs less memory.
+        scales_like: Tells ``MuP`` how large a step is: ``"sgd"`` if it is proportional to the
+            gradient, ``"adam"`` if each element moves by about ``lr``, and ``"muon"`` if its
+            spectral norm is about ``lr``.
     """
 
     lr: Real = real(1e-3)
@@ -79,6 +82,7 @@ class Rule(Hyperparameters):
     foreign_prefix: ClassVar[str] = ""
     # Whether `update` passes its second moment through `new_elements.corrected_for_age`.
     corrects_for_age: ClassVar[bool] = False
+    scales_like: ClassVar[str | None] = None
 
     if TYPE_CHECKING:  # a subclass may define it with or without a `shape` argument
         initial_state: ClassVar[Callable[..., Mapping[str, float | State]]]

@@ -1,6 +1,6 @@
 """Lion, which steps along the sign of the momentum."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -23,6 +23,8 @@ class Lion(Descent):
 
     lr: Real = real(1e-4)
     betas: tuple[Real, Real] = real((0.9, 0.99), BELOW_ONE)
+
+    scales_like: ClassVar[str | None] = "adam"
 
     def initial_state(self) -> dict[str, float]:
         return {"exp_avg": 0.0}

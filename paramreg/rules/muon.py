@@ -49,7 +49,7 @@ class Muon(Rule):
             parameter's tags and module.
         split: Split the outputs into this many equal parts, or into parts of these sizes, and treat
             each part as a separate matrix.
-        normalize: Divide each output's step by ref running RMS, keeping each matrix's norm. This is
+        normalize: Divide each output's step by its running RMS, keeping each matrix's norm. This is
             NorMuon (Li et al., 2025).
     """
 
@@ -67,6 +67,7 @@ class Muon(Rule):
     normalize: bool = added(False)
 
     matrix_stages_can_fail: ClassVar[bool] = False
+    scales_like: ClassVar[str | None] = "muon"
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
@@ -145,7 +146,7 @@ def _normalised(direction: Expr, state: Any, hyper: Any) -> Expr:
 
 
 def _with_norms_of(hyper: Muon, state: Any, stack: Tensor, reference: Tensor) -> Tensor:
-    """Rescale each matrix in ``stack`` to the norm of ref counterpart in ``reference``."""
+    """Rescale each matrix in ``stack`` to the norm of its counterpart in ``reference``."""
     norm = functools.partial(torch.linalg.vector_norm, dim=(1, 2), keepdim=True)
     pairs = zip(_parts(hyper, stack), _parts(hyper, reference), strict=True)
     return _joined(hyper, [part * (norm(ref) / (norm(part) + hyper.eps)) for part, ref in pairs])
@@ -158,6 +159,24 @@ def _orthogonalised(hyper: Any, state: Any, stack: Tensor) -> Tensor:
         for part in _parts(hyper, stack)
     ]
     return _joined(hyper, parts)
+
+
+def lr_adjustment(
+    rule: Rule, shape: Sequence[int], fewer_inputs: float = 1, fewer_outputs: float = 1
+) -> float:
+    """Return the factor that a rule's ``adjust_lr_fn`` puts on its step. It is 1 if it has none.
+
+    The last two arguments divide the matrix's dimensions, to give the factor of a narrower model.
+    """
+    settings = rule.settings()
+    if "adjust_lr_fn" not in settings:
+        return 1.0
+    _, outputs, inputs = rule.matrix_view(shape)
+    if settings.get("layout") == "transposed":
+        outputs, inputs = inputs, outputs
+    outputs = _part_sizes(settings.get("split"), outputs)[0]
+    adjust = _LR_ADJUSTMENTS[settings["adjust_lr_fn"] or "original"]
+    return adjust(outputs / fewer_outputs, inputs / fewer_inputs)
 
 
 def _part_sizes(split: int | tuple[int, ...] | None, outputs: int) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """Rules that keep a moving average of squared gradients: RMSprop and Adadelta."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -29,6 +29,8 @@ class RMSprop(Descent):
     eps: Real = real(1e-8)
     momentum: Real = real(0.0)
     centered: bool = False
+
+    scales_like: ClassVar[str | None] = "adam"
 
     def initial_state(self) -> dict[str, float]:
         used = {"square_avg": True, "momentum_buffer": self.momentum, "grad_avg": self.centered}

@@ -35,6 +35,7 @@ class ScheduleFreeAdamW(Rule):
     weight_lr_power: Real = real(2.0)
 
     corrects_for_age: ClassVar[bool] = True
+    scales_like: ClassVar[str | None] = "adam"
 
     def initial_state(self) -> dict[str, State]:
         return {

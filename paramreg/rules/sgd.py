@@ -1,6 +1,6 @@
 """Stochastic gradient descent, and LARS, which adapts its learning rate for each tensor."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import attrs
 
@@ -51,6 +51,8 @@ class SGD(_Momentum):
 
     State: ``momentum_buffer``, unless ``momentum`` is 0.
     """
+
+    scales_like: ClassVar[str | None] = "sgd"
 
     @staticmethod
     def update(param: Expr, grad: Expr, state: Any, hyper: Any) -> Expr:

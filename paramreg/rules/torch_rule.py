@@ -21,6 +21,8 @@ from paramreg.schedules import is_number
 
 _COMMON = tuple(attrs.fields_dict(Rule))
 _OWN_LR = "own_lr"  # this key in `options` means that the class is passed lr=None
+_ADAM_LIKE = ("Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "SparseAdam")
+_SCALES_LIKE = {"SGD": "sgd", "Muon": "muon"} | dict.fromkeys(_ADAM_LIKE, "adam")
 _SMALL_EXAMPLES: dict[tuple[Any, ...], dict[str, Any]] = {}
 
 
@@ -81,6 +83,12 @@ class TorchRule(Rule):
         return super().reals() | {
             k: v for k, v in self.options if _is_float_option(defaults.get(k))
         }
+
+    @property
+    def scales_like(self) -> str | None:  # type: ignore[override]
+        kind = self.optimizer_class
+        known = (_SCALES_LIKE.get(base.__name__) for base in kind.__mro__)
+        return getattr(kind, "scales_like", None) or next(filter(None, known), None)
 
     def state_family(self) -> type:
         return self.optimizer_class

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import attrs
+from torch import nn
 
 from paramreg.errors import CheckpointError, ConfigError, DataError, import_extra
+from paramreg.registry.declaration import PRETRAINED_MARK
 
 
 @attrs.frozen
@@ -58,7 +60,7 @@ class ModelFiles:
     ) -> Any:
         """Call a ``from_pretrained`` method, without running any code that comes with the model."""
         try:
-            return from_pretrained(source, trust_remote_code=False, **options)
+            loaded = from_pretrained(source, trust_remote_code=False, **options)
         except Exception as error:  # the hub client, tokenizers and safetensors share no base class
             cause = str(error).strip().partition("\n")[0]
             raise ConfigError(
@@ -66,6 +68,9 @@ class ModelFiles:
                 "or a folder written by save_pretrained.",
                 key=cls.SETTING,
             ) from error
+        for param in loaded.parameters() if isinstance(loaded, nn.Module) else ():
+            setattr(param, PRETRAINED_MARK, True)  # transformers 4 does not mark them itself
+        return loaded
 
     @classmethod
     @contextlib.contextmanager

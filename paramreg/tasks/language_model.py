@@ -66,7 +66,7 @@ class Windows:
 
 @attrs.define(kw_only=True, getstate_setstate=False)
 class LanguageModel(FileTask):
-    """A GPT over characters: pre-norm blocks, no biases, and a tied embedding.
+    """A GPT over characters: pre-norm blocks and no biases.
 
     Without ``data.train`` it reads the language reference that comes with Python.
 
@@ -76,6 +76,7 @@ class LanguageModel(FileTask):
         width: The embedding size. The blocks' hidden layers are four times as wide.
         base_head_size: Use muP's attention scale, ``sqrt(base_head_size) / head_size``. It equals
             the usual ``1 / sqrt(head_size)`` when ``width / heads`` is this number.
+        tied_head: Compute the logits with the embedding, instead of a matrix of their own.
         context: Characters that the model sees at once.
         dropout: Applied to the embeddings, the attention weights and each block's outputs.
         validation: The fraction held out from the end of the text if there is no ``data.test``.
@@ -87,6 +88,7 @@ class LanguageModel(FileTask):
     heads: int = integer(4)
     width: int = integer(128)
     base_head_size: int | None = integer(None)
+    tied_head: bool = True
     context: int = integer(64)
     dropout: float = fraction(0.0)
     validation: float = fraction(0.1)
@@ -165,7 +167,7 @@ class LanguageModel(FileTask):
         scale = None
         if self.base_head_size is not None:
             scale = math.sqrt(self.base_head_size) / (self.width // self.heads)
-        forward = _Gpt(*sizes, self.dropout, scale)
+        forward = _Gpt(*sizes, self.dropout, scale, self.tied_head)
         return ModelHelper(forward).build(torch.zeros(1, 1, dtype=torch.long))
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
@@ -207,7 +209,8 @@ class LanguageModel(FileTask):
         if not (folder / _SAVED).exists():
             return {}
         (alphabet,) = read_fitted(folder / _SAVED, "alphabet")
-        return {"tokens.weight": indices_in(alphabet, self._alphabet)}
+        names = ["tokens.weight"] if self.tied_head else ["tokens.weight", "head.weight"]
+        return dict.fromkeys(names, indices_in(alphabet, self._alphabet))
 
     def save(self, folder: Path) -> None:
         write_fitted(folder / _SAVED, alphabet=self._alphabet)
@@ -226,6 +229,7 @@ class _Gpt:
     context: int
     dropout: float
     attention_scale: float | None = None
+    tied_head: bool = True
 
     def __call__(self, model: ModelHelper, ids: Tensor) -> Tensor:
         # Each block adds to the residual stream twice, so those layers get a smaller init.
@@ -245,7 +249,11 @@ class _Gpt:
                 model, f"blocks.{layer}", self._block, model, x, weight_init, residual_init
             )
         x = brew.layer_norm(model, x, "norm", bias=False)
-        return brew.fc(model, x, "tokens", self.characters, bias=False)  # the same name ties it
+        if getattr(self, "tied_head", True):  # older pickles lack the field
+            return brew.fc(model, x, "tokens", self.characters, bias=False)  # the same name ties it
+        return brew.fc(
+            model, x, "head", self.characters, bias=False, weight_init=weight_init, tags="head"
+        )
 
     def _block(
         self, model: ModelHelper, x: Tensor, weight_init: Normal, residual_init: Normal

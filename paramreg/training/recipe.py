@@ -1,18 +1,20 @@
 """The settings that define a run, and the values that they imply for each stage."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 import torch
+from torch import nn
 
 from paramreg.data.samplers import StepSampler
 from paramreg.errors import ConfigError, DataError
 from paramreg.optim import RegistryOptimizer, optimizer_for
 from paramreg.optim.optimizer import require_parameters
-from paramreg.registry import LayerDecay, ParamInfo, Policy, Registry
+from paramreg.registry import MuP, ParamInfo, Policy, Registry
 from paramreg.registry.decisions import Decision
-from paramreg.registry.policies import decide
+from paramreg.registry.policies import AnyPolicy, decide
 from paramreg.rules import Rule
 from paramreg.rules.base import common
 from paramreg.schedules import Real, in_stage, is_open_ended
@@ -43,9 +45,7 @@ class Recipe:
     task: Task = _section(Task)
     data: Data = _section(Data, factory=Data, kw_only=True)
     optimizer: Rule | None = attrs.field(default=None, kw_only=True)
-    policies: tuple[Policy | LayerDecay, ...] = attrs.field(
-        default=(), converter=tuple, kw_only=True
-    )
+    policies: tuple[AnyPolicy, ...] = attrs.field(default=(), converter=tuple, kw_only=True)
     precision: Precision = _section(Precision, factory=Precision, kw_only=True)
     train: Train = _section(Train, factory=Train, kw_only=True)
     stages: tuple[Stage, ...] = _section(Stage, default=(), converter=tuple, kw_only=True)
@@ -86,6 +86,14 @@ class Recipe:
                 section = f"stages[{index}].task"
                 key = f"{section}.{error.key}" if error.key else section
                 raise ConfigError(f"{section}: {error}", key=key) from None
+        for before, later in itertools.pairwise(stages_of(self)):
+            has_init = any(isinstance(p, Policy) and p.init is not None for p in later.own.policies)
+            if has_init and not later.changes_model(before):
+                raise ConfigError(
+                    f"stages[{later.index}].policies has an init, but that stage creates no "
+                    "parameters, and an init never overwrites trained ones. Remove it.",
+                    key=f"stages[{later.index}].policies",
+                )
 
 
 def stages_of(recipe: Recipe) -> list["StageRecipe"]:
@@ -96,11 +104,37 @@ def stages_of(recipe: Recipe) -> list["StageRecipe"]:
 
 @attrs.frozen(eq=False)
 class StageRecipe:
-    """One stage, with the run's settings filled in."""
+    """One stage, with the run's settings filled in.
+
+    Attributes:
+        bases: The model for each ``MuP`` whose base is given as task settings, by its label.
+    """
 
     recipe: Recipe
     index: int
     own: Stage
+    bases: dict[str, nn.Module] = attrs.field(factory=dict, init=False)
+
+    @property
+    def policies(self) -> dict[str, AnyPolicy]:
+        """The run's policies and then the stage's own, by their keys in a config."""
+        shared = {f"policies[{i}]": policy for i, policy in enumerate(self.recipe.policies)}
+        own = {f"stages[{self.index}].policies[{i}]": p for i, p in enumerate(self.own.policies)}
+        return shared | own
+
+    def with_bases(self, bases: Mapping[str, nn.Module]) -> dict[str, AnyPolicy]:
+        """Return the policies, with these models in place of the settings that build them.
+
+        A ``MuP`` whose base has not been built is left out. Checking a later stage does not need
+        it, and nor does loading a checkpoint, which holds the scaled rules.
+        """
+        policies: dict[str, AnyPolicy] = {}
+        for label, policy in self.policies.items():
+            if not (isinstance(policy, MuP) and isinstance(policy.base, Mapping)):
+                policies[label] = policy
+            elif label in bases:
+                policies[label] = attrs.evolve(policy, base=bases[label])
+        return policies
 
     @property
     def task_settings(self) -> dict[str, Any]:
@@ -198,12 +232,10 @@ class StageRecipe:
         default = self.recipe.optimizer and self.recipe.optimizer.map_reals(of_run)
         if self.own.optimizer is not None:
             default = self.own.optimizer.map_reals(of_stage)
-        shared = {f"policies[{i}]": p.map_reals(of_run) for i, p in enumerate(self.recipe.policies)}
-        own = {
-            f"stages[{self.index}].policies[{i}]": policy.map_reals(of_stage)
-            for i, policy in enumerate(self.own.policies)
+        policies = {
+            label: policy.map_reals(of_stage if label.startswith("stages") else of_run)
+            for label, policy in self.with_bases(self.bases).items()
         }
-        policies = shared | own
         return decide(
             registry,
             default,

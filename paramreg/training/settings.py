@@ -10,7 +10,8 @@ import attrs
 import torch
 
 from paramreg.errors import ConfigError, suggest
-from paramreg.registry import LayerDecay, Policy, Selector
+from paramreg.registry import Selector
+from paramreg.registry.policies import AnyPolicy
 from paramreg.rules import Rule
 from paramreg.schedules import is_number, is_whole
 
@@ -291,7 +292,7 @@ class Stage:
     epochs: int | None = _integer(1, None)
     batch_size: int | None = _integer(1, None)
     optimizer: Rule | None = None
-    policies: tuple[Policy | LayerDecay, ...] = attrs.field(default=(), converter=tuple)
+    policies: tuple[AnyPolicy, ...] = attrs.field(default=(), converter=tuple)
     task: Mapping[str, Any] = attrs.field(factory=dict)
     data: Data | None = None
 

@@ -195,7 +195,7 @@ class Task:
         return None
 
 
-def with_settings(task: Task, changes: Mapping[str, Any]) -> Task:
+def with_settings(task: Task, changes: Mapping[str, Any], setter: str = "A stage") -> Task:
     """Return a validated copy of ``task`` with ``changes`` and the same fitted state."""
     kind: type = type(task)
     fields = attrs.fields(kind) if attrs.has(kind) else ()
@@ -203,7 +203,7 @@ def with_settings(task: Task, changes: Mapping[str, Any]) -> Task:
     for key in changes:
         if key not in known:
             raise ConfigError(
-                f"A stage sets task.{key}, which {type(task).__name__} lacks. "
+                f"{setter} sets task.{key}, which {type(task).__name__} lacks. "
                 f"{suggest(key, known)}",
                 key=key,
             )

@@ -109,6 +109,7 @@ def load_weights(
             info.set_value(from_rows(source.read(key, rows_of(length, mesh)), length, mesh))
         else:
             info.set_value(source.read(key))
+        info.declaration.is_loaded = True
 
 
 def _other_problem(info: ParamInfo, source: WeightSource, keys: list[str]) -> str | None:

@@ -21,8 +21,8 @@ from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.distributed.units import unit_names
 from paramreg.training.loop.hooks import checked_model
 from paramreg.training.loop.randomness import seed_all
-from paramreg.training.models import memory
-from paramreg.training.models.growth import inherit_values
+from paramreg.training.models import initial_values, memory
+from paramreg.training.models.growth import inherit_values, initialize_grown_with
 from paramreg.training.models.warm_start import selected, warm_start
 from paramreg.training.recipe import StageRecipe
 from paramreg.training.settings import Precision
@@ -49,12 +49,21 @@ def _build_on_meta(stage: StageRecipe, task: Task, train_data: Dataset | None) -
         return None
 
 
+def _build_for_inspection(
+    stage: StageRecipe, train_data: Dataset | None, task: Task, on_meta: bool
+) -> nn.Module:
+    """Build a model that will not be trained, on the meta device if asked and if possible."""
+    model = _build_on_meta(stage, task, train_data) if on_meta else None
+    return build(stage, task, train_data) if model is None else model
+
+
 def dry_run(
     stage: StageRecipe, task: Task, train_data: Dataset | None, steps: int
 ) -> list[dict[str, Any]]:
     """Describe each parameter as the stage would train it, allocating nothing where possible."""
-    model = _build_on_meta(stage, task, train_data)
-    return _describe(stage, build(stage, task, train_data) if model is None else model, steps)
+    build_other = functools.partial(_build_for_inspection, stage, train_data)
+    initial_values.build_bases(stage, task, build_other)
+    return _describe(stage, build_other(task, True), steps)
 
 
 def _describe(stage: StageRecipe, model: nn.Module, steps: int) -> list[dict[str, Any]]:
@@ -130,14 +139,22 @@ def first_strategy(
     Returns the strategy that holds it, and the origin of each parameter that a warm start loaded.
     """
     sources = () if resuming else stage.recipe.warm_start
+    build_other = functools.partial(_build_for_inspection, stage, train_data)
+    initial_values.build_bases(stage, task, build_other)
+    initialize = None if resuming else initial_values.initializer(stage, task, build_other)
     if stage.recipe.train.strategy != "fsdp" or job.world_size == 1:
         model = _build_checked(stage, task, train_data, job.device, 1, contextlib.nullcontext)
+        if initialize is not None:
+            initialize(Registry.from_module(model))
         origins = warm_start(Registry.from_module(model), sources, task, report)
         strategy = _replicate(stage, model, job)
     else:
         sharded = _sharded_build(stage, task, job, report)
         shards, recording = sharded.shards, sharded.recording
         model = _build_checked(stage, task, train_data, job.device, shards, recording)
+        if initialize is not None:
+            with recording():
+                initialize(Registry.from_module(model))
         strategy = sharded.shard(model, functools.partial(_cast_to_train, stage))
         origins = warm_start(strategy.registry, sources, task, report)
     _warn_of_unscaled_float16(strategy.registry, stage.recipe.precision, report)
@@ -168,6 +185,10 @@ def next_strategy(
     grow: bool,
 ) -> Strategy:
     """Pass the model to the next stage, through ``Task.grow`` if ``grow`` is set."""
+    build_other = functools.partial(_build_for_inspection, stage, train_data)
+    initial_values.build_bases(stage, task, build_other)
+    if grow:
+        initialize_grown_with(initial_values.initializer(stage, task, build_other))
     model, job, mesh = earlier.model, earlier.job, earlier.mesh
     if mesh is not None and (not grow or hasattr(task.grow, "keeps_model")):
         if grow:

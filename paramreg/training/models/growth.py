@@ -12,6 +12,7 @@ import torch
 
 from paramreg.errors import list_names
 from paramreg.registry import ParamInfo, Registry
+from paramreg.registry.fans import fan_dims
 from paramreg.registry.index_map import IndexMap
 from paramreg.training.distributed.job import Job
 
@@ -31,10 +32,12 @@ class Growth:
     Attributes:
         task_files: What the task saved at the end of the previous stage, if it saved anything.
         index_maps: Where the elements of each parameter went, once ``inherit_values`` has run.
+        initialize: Applies the policies' initial values, which the inherited ones then replace.
     """
 
     task_files: Path | None = None
     index_maps: dict[str, IndexMap] | None = None
+    initialize: Callable[[Registry], None] | None = None
 
     def maps_for(self, grown: Registry, old_shapes: Mapping[str, Any]) -> dict[str, IndexMap]:
         """Return the maps for the optimizer's state. A task's own ``grow`` keeps leading parts."""
@@ -77,9 +80,16 @@ def _save_on_every_rank(task: Any, folder: Path, job: Job | None) -> None:
             (folder / name).write_bytes(content)
 
 
+def initialize_grown_with(initialize: Callable[[Registry], None] | None) -> None:
+    """Have ``inherit_values`` call this on the new model first, during the current growth."""
+    _CURRENT.get().initialize = initialize
+
+
 def inherit_values(task: Any, grown: Registry, earlier: Registry) -> None:
     """Fill each parameter from the earlier one of its name, following ``task.matching_rows``."""
     growth = _CURRENT.get(Growth())
+    if growth.initialize is not None:
+        growth.initialize(grown)
     matches = {} if growth.task_files is None else task.matching_rows(growth.task_files)
     shapes = {info.name: info.shape for info in earlier}
     growth.index_maps = IndexMap.by_name(shapes, grown, matches)
@@ -96,20 +106,10 @@ def inherit_value(info: ParamInfo, old: Any, index_map: IndexMap) -> None:
     value = info.full_value().clone()
     # The columns of an embedding are outputs. The layer that reads them gets the zeros, and with
     # zeros on both sides neither would ever get a gradient.
-    if value.ndim > 1 and not info.computed and "embedding" not in info.tags:
-        index_map.zero_old_outputs(value, _output_dims(info))
+    if not info.computed and (inputs := fan_dims(info).inputs):
+        index_map.zero_old_outputs(value, tuple(d for d in range(value.ndim) if d not in inputs))
     index_map.copy(old, value)
     info.set_value(value)
-
-
-def _output_dims(info: ParamInfo) -> tuple[int, ...]:
-    """Return the dimensions of a weight that do not count its inputs."""
-    classes, last = info.keys[info.name], info.param.ndim - 1
-    if "_ConvTransposeNd" in classes or "Conv1D" in classes:  # the second is GPT-2's linear layer
-        return (1,)
-    if last == 2 and "weight" in info.tags and "kernel" not in info.tags:  # stacked experts
-        return (0, 2) if "transposed" in info.tags else (0, 1)
-    return (0,)
 
 
 def describe_new(index_maps: Mapping[str, IndexMap]) -> str:
