@@ -17,6 +17,7 @@ METRICS = "metrics.jsonl"
 WEIGHTS = "weights.safetensors"
 AVERAGED_STATISTICS = "averaged-statistics.safetensors"  # in a checkpoint
 RESULT = "result.json"
+FAILURE = "failure.json"
 CLOCK = "clock.jsonl"
 REGISTRY = "registry.json"
 CHECKPOINTS = "checkpoints"
@@ -25,7 +26,17 @@ TENSORBOARD = "tensorboard"
 LOCK = ".lock"
 # In the order of deletion. The result goes first, since it marks a run as finished. The registry
 # goes last, since it marks the folder as written by paramreg.
-RUN_FILES = (RESULT, WEIGHTS, CHECKPOINTS, TASK_FILES, METRICS, TENSORBOARD, CLOCK, REGISTRY)
+RUN_FILES = (
+    RESULT,
+    WEIGHTS,
+    CHECKPOINTS,
+    TASK_FILES,
+    METRICS,
+    TENSORBOARD,
+    CLOCK,
+    FAILURE,
+    REGISTRY,
+)
 
 
 @contextlib.contextmanager
@@ -57,7 +68,7 @@ def holds_run(out: str | Path) -> bool:
 def refuse_foreign_files(out: Path) -> None:
     """Refuse a folder where another program wrote files with our names, such as ``task``."""
     is_ours = (out / REGISTRY).exists() or any((out / CHECKPOINTS).glob("step-*/manifest.json"))
-    if holds_run(out) and not is_ours:
+    if (holds_run(out) or (out / FAILURE).exists()) and not is_ours:
         found = list_names(name for name in RUN_FILES if (out / name).exists())
         raise ConfigError(
             f"{out} holds {found}, which no run of paramreg wrote and a run would replace. "
@@ -90,9 +101,9 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     with replacing(path) as partial:
-        partial.write_text(json.dumps(value, indent=1) + "\n", encoding="utf-8")
+        partial.write_text(json.dumps(value, indent=indent) + "\n", encoding="utf-8")
 
 
 def read_result(run: Path) -> dict[str, Any]:

@@ -33,7 +33,9 @@ def scalars(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield each number of a step's record, with a name such as "train/loss" or "eval/auc"."""
     for key, value in record.items():
         group, values = (key, value) if isinstance(value, dict) else ("train", {key: value})
-        yield from ((f"{group}/{name}", x) for name, x in values.items() if x is not None)
+        for name, number in values.items():
+            if not isinstance(number, list | None):
+                yield f"{group}/{name}", number
 
 
 class _JsonLines:
