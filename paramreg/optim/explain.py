@@ -38,11 +38,12 @@ def describe(
             decisions[info] if decisions else info.decision._replace(frozen=not info.trainable)
         )
         rule, param, trains = decision.rule, info.param, not (decision.frozen or info.computed)
-        if rule is not None and id(rule) not in texts:
-            texts[id(rule)] = repr(rule)
+        reasons = decision.reasons or (() if rule is None else ("declared",))
         master_bytes, state_bytes, notes = info.value.master_bytes, 0, {}
         if rule is not None and trains:
             own, layout, _ = resolver.resolve(info, rule)
+            if own is not rule and own != rule:
+                rule, reasons = own, (*reasons, "for_parameter")
             master_bytes, state_bytes = (
                 layout.master_bytes,
                 layout.state_bytes + _torch_state_bytes(own, param),
@@ -51,6 +52,8 @@ def describe(
                 notes = {"note": "with 16-bit state, as the shards cut 8-bit blocks"}
         elif trains and param.dtype in HALF_DTYPES:
             master_bytes = master_bytes or 4 * param.numel()
+        if rule is not None and id(rule) not in texts:
+            texts[id(rule)] = repr(rule)
         rows.append(
             {
                 "name": info.name,
@@ -60,7 +63,7 @@ def describe(
                 "tags": sorted(info.declared_tags | decision.added_tags),
                 "trainable": trains,
                 "rule": None if rule is None else texts[id(rule)],
-                "decided_by": ", ".join(decision.reasons) or ("" if rule is None else "declared"),
+                "decided_by": ", ".join(reasons),
                 "weight_bytes": param.numel() * param.element_size(),
                 "master_bytes": master_bytes,
                 "state_bytes": state_bytes,

@@ -1,5 +1,6 @@
 import json
 
+import attrs
 import torch
 from torch import nn
 
@@ -71,3 +72,17 @@ def test_explain_folds_the_layers_of_a_layer_decay():
     text = pr.RegistryOptimizer(model, pr.SGD(), [pr.LayerDecay(0.5, "{i}")]).explain()
     (row,) = [line for line in text.splitlines() if ".weight" in line]
     assert "{0-11}.weight" in row and row.endswith("(lr_scale 0.000244 to 0.5)")
+
+
+def test_explain_shows_what_for_parameter_changes():
+    @attrs.frozen(kw_only=True)
+    class ByInputs(pr.SGD):
+        def for_parameter(self, info):
+            return self.scaled(1 / info.shape[1]) if "weight" in info.tags else self
+
+    model = nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 1))
+    optimizer = pr.RegistryOptimizer(model, ByInputs(lr=1))
+    rows = {row["name"]: (row["rule"], row["decided_by"]) for row in describe(optimizer.registry)}
+    assert rows["1.weight"] == ("ByInputs(lr=1.0, lr_scale=0.25)", "default, for_parameter")
+    assert rows["1.bias"] == ("ByInputs(lr=1.0)", "default")
+    assert "(lr_scale 0.5)" in optimizer.explain()
