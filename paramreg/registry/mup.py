@@ -138,7 +138,8 @@ def _kind_of_decay(rule: Rule) -> str:
     settings = rule.settings()
     is_decoupled = settings.get("decoupled_weight_decay", settings.get("weight_decouple"))
     if is_decoupled is None:
-        is_decoupled = rule.state_family().__name__ not in ("Adagrad", "Adamax", "RMSprop")
+        classes = {kind.__name__ for kind in rule.state_family().__mro__}
+        is_decoupled = classes.isdisjoint(("Adagrad", "Adamax", "RMSprop"))
     return "l2" if not is_decoupled else "fixed" if settings.get("fixed_decay") else "decoupled"
 
 

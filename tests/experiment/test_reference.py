@@ -58,6 +58,7 @@ def defaults(cls, beyond=None):
         ("Selectors", pr.Selector, None),
         ("Actions", pr.Policy, pr.Selector),
         ("Layer decay", pr.LayerDecay, None),
+        ("muP", pr.MuP, None),
         ("Keys of every rule", pr.Rule, None),
     ],
 )
