@@ -32,6 +32,7 @@ NAMES_BY_MODULE = {
     "paramreg.data.tables": "Column Table read_table",
     "paramreg.data.tokens": "HashedWords pad_rows",
     "paramreg.experiment.config": "Experiment",
+    "paramreg.integrations.hugging_face": "attach",
 }
 
 

@@ -200,14 +200,20 @@ def decide_initial_values(
     return {info: draft.init for info, draft in drafts.items() if draft.init is not None}, bases
 
 
-def _in_order(policies: Any, labels: str | Sequence[str]) -> dict[str, AnyPolicy]:
-    """Return the policies by label. ``MuP`` depends on each final rule, so it goes last."""
+def as_policies(policies: Any) -> list[AnyPolicy]:
+    """Return one policy or several as a list. Raise ``ConfigError`` for anything else."""
     listed = list(policies) if isinstance(policies, Iterable) else [policies]
     for index, policy in enumerate(listed):
         if not isinstance(policy, AnyPolicy):
             raise ConfigError(
                 f"policies[{index}] must be a Policy, LayerDecay or MuP, got {policy!r}."
             )
+    return listed
+
+
+def _in_order(policies: Any, labels: str | Sequence[str]) -> dict[str, AnyPolicy]:
+    """Return the policies by label. ``MuP`` depends on each final rule, so it goes last."""
+    listed = as_policies(policies)
     names = [labels.format(i) for i in range(len(listed))] if isinstance(labels, str) else labels
     labelled = dict(zip(names, listed, strict=True))
     last = {label: policy for label, policy in labelled.items() if isinstance(policy, MuP)}
