@@ -2,7 +2,8 @@
 
 The formats must handle NaN, infinity, denormal numbers and unexpected signs, but nearly all blocks
 hold none of them. So a format marks its costly values with ``int32.shortcut``, which names a
-cheaper value and the conditions under which the two are equal. This module separates the versions.
+cheaper value and the conditions under which the two are equal. This module separates the versions,
+and simplifies each of them for the backends.
 """
 
 import operator
@@ -11,6 +12,7 @@ from collections.abc import Iterable
 import attrs
 
 from paramreg.kernels.kernel import Kernel
+from paramreg.kernels.simplify import Simplifier
 from paramreg.rules.expression import ROW_REDUCTIONS, Expr, Per, in_order, rewritten
 
 _GENERAL, _FAST, _FIRST_CONDITION = range(3)  # the arguments of a shortcut
@@ -23,7 +25,7 @@ def without_shortcuts(values: Iterable[Expr]) -> list[Expr]:
 
 def general_only(kernel: Kernel) -> Kernel:
     """Resolve a kernel's shortcuts without giving it a fast path."""
-    return kernel.with_results(without_shortcuts(kernel.results))
+    return kernel.with_results(Simplifier(kernel.compute_dtype)(without_shortcuts(kernel.results)))
 
 
 def with_fast_path(kernel: Kernel) -> Kernel:
@@ -40,11 +42,13 @@ def with_fast_path(kernel: Kernel) -> Kernel:
             conditions |= dict.fromkeys(fast[each] for each in node.args[_FIRST_CONDITION:])
         else:
             fast[node] = with_arguments(node, [fast[argument] for argument in node.args])
-    resolved = kernel.with_results(general[result] for result in kernel.results)
+    simplified = Simplifier(kernel.compute_dtype)  # one for both, so that they share their nodes
+    resolved = kernel.with_results(simplified(general[result] for result in kernel.results))
     if not conditions:
         return resolved
-    fast_kernel = kernel.with_results(fast[result] for result in kernel.results)
-    return attrs.evolve(resolved, fast=attrs.evolve(fast_kernel, requires=tuple(conditions)))
+    fast_kernel = kernel.with_results(simplified(fast[result] for result in kernel.results))
+    requires = tuple(dict.fromkeys(simplified(conditions)))
+    return attrs.evolve(resolved, fast=attrs.evolve(fast_kernel, requires=requires))
 
 
 def with_arguments(node: Expr, arguments: list[Expr]) -> Expr:

@@ -1,1 +1,1 @@
-"""The ``triton`` backend: GPU programs over a table of addresses."""
+"""The ``triton`` backend, which updates many tensors in one launch through a table of addresses."""

@@ -1,4 +1,4 @@
-"""Using Triton where it works, and the torch backend where it does not."""
+"""Chooses Triton where its kernels work, and falls back to the torch backend otherwise."""
 
 import warnings
 from collections.abc import Hashable, Sequence
@@ -16,19 +16,19 @@ _failures: list[str] = []
 def make_launcher(
     stages: Stages, operands: Sequence[Operands], grad_dtype: torch.dtype, *, rows: bool
 ) -> Launcher:
-    """A launcher whose kernels are known to work. After one failure, no new kernel is tried.
+    """Return a launcher whose kernels passed their self-test. After a failure, no more are tested.
 
-    Launchers are made while gradients are taken, so whatever fails here precedes every write.
+    Launchers are made before a step writes anything, so a failure here cannot corrupt the weights.
     """
     key = (stages, operands[0].param.device, grad_dtype, rows)
     if key not in _trusted and not _failures:
         try:
-            from paramreg.kernels.gpu.trial import checked_kind  # the first to import Triton
+            from paramreg.kernels.gpu.self_test import tested_launcher_class  # imports Triton
 
-            _trusted[key] = checked_kind(*key)
+            _trusted[key] = tested_launcher_class(*key)
         except torch.OutOfMemoryError:
-            raise  # says nothing about Triton
-        except Exception as error:  # Triton, ptxas and the C compiler each fail in their own way
+            raise  # this does not mean that Triton is broken
+        except Exception as error:  # Triton, ptxas and the C compiler raise different types
             _failures.append(f"{type(error).__name__}: {error}")
             warnings.warn(
                 f"The triton backend cannot be used ({_failures[0]}). Updates use the slower torch "

@@ -1,4 +1,4 @@
-"""Turning source into a kernel, and launching it: on a GPU, or in Triton's interpreter."""
+"""Compiles generated source and launches it, on a GPU or in Triton's interpreter."""
 
 import ast
 import contextlib
@@ -18,20 +18,22 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from paramreg.kernels.gpu import primitives
-from paramreg.kernels.gpu.writer import Source
+from paramreg.kernels.gpu.source import KernelSource
 
 OPTIONS: dict[str, Any] = {
     "enable_fp_fusion": False,  # a fused multiply-add rounds differently from the other backends
-    "sanitize_overflow": False,  # words wrap around on purpose
+    "sanitize_overflow": False,  # the hashes rely on int32 wrapping around
 }
 if torch.version.hip is None:
-    OPTIONS["enable_reflect_ftz"] = False  # or NVIDIA's maths library flushes denormal numbers
+    OPTIONS["enable_reflect_ftz"] = False  # otherwise libdevice flushes denormals to zero
 
 
-def launch(source: Source, programs: int, arguments: Sequence[Any], device: torch.device) -> None:
-    """Queue that many programs on the device's current stream. On a CPU, interpret them."""
+def launch(
+    source: KernelSource, programs: int, arguments: Sequence[Any], device: torch.device
+) -> None:
+    """Launch that many programs on the device's current stream. On a CPU, interpret them."""
     if device.type == "cpu":
-        # Lanes beyond a tensor's end divide zero by zero.
+        # Masked lanes beyond the end of a tensor divide zero by zero.
         with np.errstate(all="ignore"), _without_overflow_checks():
             interpreted(source.text)[programs,](*arguments)
     else:
@@ -41,11 +43,12 @@ def launch(source: Source, programs: int, arguments: Sequence[Any], device: torc
 
 @functools.cache
 def compiled(source: str) -> Any:
-    """A kernel that Triton compiles at its first launch on a device, and keeps on disk.
+    """Return a kernel that Triton compiles at its first launch on a device, and caches on disk.
 
-    No argument is specialised, so the one binary that was checked serves every later launch.
+    No argument is specialised, so every launch uses the binary that passed the self-test.
     """
-    names = {function.__name__: _callable_on_gpu(function) for function in primitives.FUNCTIONS}
+    helpers = _helpers(has_ptx=torch.version.hip is None)
+    names = {name: _callable_on_gpu(function) for name, function in helpers.items()}
     function = _define(source, names | {"libdevice": libdevice})
     every_argument = list(range(function.__code__.co_argcount))
     return triton.JITFunction(function, do_not_specialize=every_argument)
@@ -56,12 +59,12 @@ def interpreted(source: str) -> Any:
     from triton.runtime.interpreter import InterpretedFunction
 
     library = {"atan2": np.arctan2} | {f.__name__: f for f in (np.exp, np.log, np.log1p, np.tanh)}
-    names: dict[str, Any] = {function.__name__: function for function in primitives.FUNCTIONS}
-    names |= {
-        # The interpreter hands these reductions to numpy, and does any other element by element.
+    names = _helpers(has_ptx=False) | {
+        # The interpreter runs these reductions in numpy, and any other in a slow Python loop.
         "add": tl.standard._sum_combine,
         "larger": tl.standard._elementwise_max,
         "smaller": tl.standard._elementwise_min,
+        "either": tl.standard._elementwise_max,
         # It cannot call the GPU's maths library.
         "libdevice": SimpleNamespace(**{k: _on_interpreted(f) for k, f in library.items()}),
         "range": _interpreted_range,
@@ -69,9 +72,15 @@ def interpreted(source: str) -> Any:
     return InterpretedFunction(_define(source, names))
 
 
+def _helpers(has_ptx: bool) -> dict[str, Any]:
+    """Return the functions that generated source may call, by name."""
+    in_ptx = {f.__name__: f if has_ptx else primitives.unchanged for f in primitives.PTX_FUNCTIONS}
+    return {function.__name__: function for function in primitives.FUNCTIONS} | in_ptx
+
+
 @contextlib.contextmanager
 def _without_overflow_checks() -> Iterator[None]:
-    """The interpreter ignores a launch's options, and these checks slow every integer operation."""
+    """Turn off the interpreter's slow integer overflow checks, since it ignores launch options."""
     from triton.runtime.interpreter import interpreter_builder as builder
 
     usual = builder.options
@@ -83,7 +92,7 @@ def _without_overflow_checks() -> Iterator[None]:
 
 
 def _on_interpreted(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
-    """A numpy function, for the interpreter's tensors."""
+    """Wrap a numpy function so that it takes the interpreter's tensors."""
     from triton.runtime.interpreter import TensorHandle
 
     def call(*arguments: Any) -> Any:
@@ -95,13 +104,13 @@ def _on_interpreted(function: Callable[..., np.ndarray]) -> Callable[..., Any]:
 
 
 def _interpreted_range(*bounds: Any) -> range:
-    """``range``. Triton 3.6 turns its tensors into bounds in a way that numpy 2.4 refuses."""
+    """Replaces ``range``, because numpy 2.4 rejects how Triton 3.6 converts tensors to integers."""
     return range(*(x if isinstance(x, int) else x.handle.data.item() for x in bounds))
 
 
 @functools.cache
 def _callable_on_gpu(function: Callable[..., Any]) -> Any:
-    """Triton evaluates the annotations of arguments, and refuses Python's types there."""
+    """JIT-compile a helper without its type annotations, which Triton would reject."""
     tree = ast.parse(inspect.getsource(function))
     for node in ast.walk(tree):
         if isinstance(node, ast.arg):
@@ -112,7 +121,7 @@ def _callable_on_gpu(function: Callable[..., Any]) -> Any:
 
 
 def _define(source: str, names: dict[str, Any], name: str = "paramreg_kernel") -> Any:
-    """Triton reads a function's text through ``inspect``, which looks in ``linecache``."""
+    """Execute source text, and add it to ``linecache``, where Triton looks for it."""
     file = f"<paramreg kernel {hashlib.sha256(source.encode()).hexdigest()[:32]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     scope: dict[str, Any] = {"__name__": __name__, "tl": tl, **names}

@@ -1,9 +1,10 @@
-"""The second launches that add up what a kernel's programs have left, in a fixed order.
+"""The follow-up kernels that add up the programs' partial results, in a fixed order.
 
-They take the arguments that ``writer`` describes.
+They take the arguments that ``source.py`` describes.
 """
 
-from paramreg.kernels.gpu.writer import FIRST_BAND, TILE, Lines, Source
+from paramreg.kernels.gpu.source import FIRST_BAND, KernelSource, SourceBuilder
+from paramreg.kernels.gpu.writer import TILE
 from paramreg.kernels.kernel import Kernel
 from paramreg.kernels.table import field
 
@@ -11,12 +12,12 @@ COLUMNS_PER_TASK = 32
 _BANDS_AT_ONCE = TILE // COLUMNS_PER_TASK
 
 
-def totals_source(kernel: Kernel) -> Source:
-    """A task is one tensor, with the range of its tasks in the kernel's own launches."""
-    lines, totals = Lines(), kernel.totals
+def totals_source(kernel: Kernel) -> KernelSource:
+    """Return the kernel that finishes the totals. A task is one tensor's range of ``partials``."""
+    lines, totals = SourceBuilder(), kernel.totals
     with lines.task():
         for total in totals:
-            lines.start_total(total, (TILE,))
+            lines.start_total(total)
         with lines.under(f"for offset in range(start, stop, {TILE}):"):
             lines.add(f"at = tl.arange(0, {TILE}).to(tl.int64) + offset", "inside = at < stop")
             for k, total in enumerate(totals):
@@ -24,12 +25,12 @@ def totals_source(kernel: Kernel) -> Source:
                 lines.add_to_total(total, "term")
         for total in totals:
             lines.store_total(total, f"own_totals + {total.position}")
-    return Source(lines.text(), 8)
+    return KernelSource(lines.text(), 8)
 
 
-def column_sums_source(kernel: Kernel, band_height: int) -> Source:
-    """A task is a range of the columns of one tensor's matrices."""
-    lines, sums, shape = Lines(), kernel.column_sums, (_BANDS_AT_ONCE, COLUMNS_PER_TASK)
+def column_sums_source(kernel: Kernel, band_height: int) -> KernelSource:
+    """Return the kernel that finishes the column sums. A task is a range of a tensor's columns."""
+    lines, sums, shape = SourceBuilder(), kernel.column_sums, (_BANDS_AT_ONCE, COLUMNS_PER_TASK)
     with lines.task():
         lines.read_fields("height", "width")
         lines.add(
@@ -50,4 +51,4 @@ def column_sums_source(kernel: Kernel, band_height: int) -> Source:
                 f"sums = tl.load(fields + {field(buffer)}).to(tl.pointer_type(tl.float64))",
                 "tl.store(sums + at, tl.reduce(lanes, 0, add, keep_dims=True), at < stop)",
             )
-    return Source(lines.text(), 8)
+    return KernelSource(lines.text(), 8)

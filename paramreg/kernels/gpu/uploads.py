@@ -1,4 +1,4 @@
-"""Getting the host's arrays to the device without waiting for it."""
+"""Copies numpy arrays to the device without synchronizing."""
 
 from collections.abc import Hashable
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class Uploads:
-    """The device's copies of some arrays. Each is sent again only when it has changed."""
+    """Caches the device's copies of arrays. An array is uploaded again only if it has changed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -16,8 +16,8 @@ class Uploads:
         self._copies: dict[Hashable, tuple[np.ndarray, Tensor]] = {}
 
     def current(self, key: Hashable, array: np.ndarray) -> Tensor:
-        """The copy of the array that has this key. A read-only array is trusted not to change."""
-        # A copy belongs to its stream: another could run ahead of it, or outlast its memory.
+        """Return the up-to-date copy for this key. A read-only array is assumed not to change."""
+        # On another stream, a kernel could run before the copy ends, or after it is freed.
         on_gpu = self._device.type == "cuda"
         stream = torch.cuda.current_stream(self._device).cuda_stream if on_gpu else 0
         if stream != self._stream:
@@ -34,9 +34,10 @@ def _same_bits(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A new tensor on the device. The array may be changed as soon as this returns.
+    """Return a copy of the array on the device. The array may be changed as soon as this returns.
 
-    Both buffers are fresh, and torch's allocators reuse neither while queued work needs it.
+    Both the pinned and the device buffer are newly allocated, and torch's allocators do not reuse
+    them while queued work still needs them.
     """
     dtype, pinned = getattr(torch, array.dtype.name), device.type == "cuda"
     staged = torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=pinned)

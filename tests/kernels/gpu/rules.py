@@ -65,14 +65,15 @@ class EveryReduction(pr.Rule):
     def initial_state(self):
         by_tensor = dict.fromkeys(["sum", "mean", "norm", "max"], State(per="tensor"))
         by_column = dict.fromkeys(["columns", "centred"], State(per="column"))
-        return {"rows": State(per="row"), "all": State(per="rule"), **by_tensor, **by_column}
+        by_row = dict.fromkeys(["rows", "row_max"], State(per="row"))
+        return {"all": State(per="rule"), **by_row, **by_tensor, **by_column}
 
     @staticmethod
     def update(param, grad, state, hyper):
         state.sum, state.mean = ops.sum(grad), ops.mean(grad)
         state.norm, state.max = ops.norm(grad), ops.max(grad)
         state.all = ops.rule_sum(param)
-        state.rows = ops.row_sum(grad)
+        state.rows, state.row_max = ops.row_sum(grad), ops.row_max(grad)
         state.columns += ops.column_mean(grad)
         state.centred = ops.column_mean(grad - state.rows)
         return state.rows * state.columns + state.max

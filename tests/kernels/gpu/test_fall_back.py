@@ -30,7 +30,7 @@ def start(backend):
 
 def without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
-    for name in "trial", "launchers", "compiler", "primitives":
+    for name in "self_test", "launchers", "compiler", "primitives":
         monkeypatch.delitem(sys.modules, f"paramreg.kernels.gpu.{name}", raising=False)
 
 
@@ -97,11 +97,11 @@ def test_running_out_of_memory_is_not_held_against_triton(monkeypatch):
     assert not choice._failures
 
 
-def test_the_trial_runs_once_and_draws_no_random_numbers(monkeypatch):
+def test_the_self_test_runs_once_and_draws_no_random_numbers(monkeypatch):
     before = torch.get_rng_state()
     train(*start("triton"), 1)
     assert torch.equal(torch.get_rng_state(), before)
-    monkeypatch.setattr("paramreg.kernels.gpu.trial.checked_kind", None)
+    monkeypatch.setattr("paramreg.kernels.gpu.self_test.tested_launcher_class", None)
     train(*start("triton"), 1)
     assert len(choice._trusted) == 3 and not choice._failures
 

@@ -75,3 +75,24 @@ def test_8_bit_adamw_stores_what_the_cpu_does(device):
     ours = stored_after_two_steps(*arguments, "triton", device)
     assert "exp_avg_sq_ends" in ours[0]
     assert_identical(ours, stored_after_two_steps(*arguments, "numba"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(torch.float32, (15, 296)), (torch.bfloat16, (2, 130 * 128 + 8))], ids=str
+)
+def test_tiles_of_ordinary_blocks_and_of_others_share_a_task(device, dtype, shape):
+    """A task starts within a row. Rows of over 128 blocks are a special case of the indexing."""
+    results = []
+    for backend, where in ("triton", device), ("numba", "cpu"):
+        generator = torch.Generator().manual_seed(0)
+        model = model_of(torch.randn(shape, generator=generator).to(where, dtype))
+        rule = pr.AdamW(master="extra8", state_bits=8)
+        optimizer = pr.RegistryOptimizer(model, rule, backend=backend)
+        for _ in range(2 if shape[0] > 2 else 1):
+            grad = torch.randn(shape, generator=generator)
+            grad[0, 200], grad[-1, -1] = math.inf, math.nan
+            model[0].grad = grad.to(where, dtype)
+            optimizer.step()
+        results.append([bits(each) for each in (model[0], *optimizer.state[model[0]].values())])
+    assert_identical(*results)

@@ -38,6 +38,7 @@ def test_each_reduction_has_its_value(device, monkeypatch, dtype, error):
             "max": grad.max(),
             "all": grad.new_tensor(sum(each.numel() for each in trained)),
             "rows": rows.squeeze(-1),
+            "row_max": grad.amax(-1),
             "columns": columns.squeeze(-2),
             "centred": (grad - rows).mean(-2),
             "param": rows * columns + grad.max(),
@@ -65,7 +66,7 @@ def test_row_means_meet_8_bit_blocks(device):
 
 
 def test_the_norm_adds_many_tasks_without_overflow(device, monkeypatch):
-    monkeypatch.setattr(tiles, "TILES_PER_TASK", 1)
+    monkeypatch.setattr(tiles, "ELEMENTS_PER_TASK", tiles.TILE)
     monkeypatch.setattr(sums, "TILE", 2)
     model = model_of(*(torch.zeros(size, device=device) for size in (0, 7, 5000, 3)))
     optimizer = pr.RegistryOptimizer(model, pr.SGD(), max_grad_norm=1.0, backend="triton")
