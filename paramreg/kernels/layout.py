@@ -29,7 +29,7 @@ from paramreg.rules.expression import Per
 from paramreg.shards import Splits
 
 _RESERVED_KEYS = ("step", *MASTER_KEYS)
-_MIN_NARROW_ELEMENTS = 4096  # smaller tensors keep their state in full precision
+MIN_NARROW_ELEMENTS = 4096  # smaller tensors keep their state in full precision
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -230,7 +230,7 @@ def _layout(
 def _format_for(layout: StateLayout, wanted: StateFormat) -> StateFormat:
     """Return the format of per-element state. Vectors and small tensors keep full precision."""
     is_vector = sum(size > 1 for size in layout.shape) < 2
-    if wanted is FULL_PRECISION or is_vector or math.prod(layout.shape) < _MIN_NARROW_ELEMENTS:
+    if wanted is FULL_PRECISION or is_vector or math.prod(layout.shape) < MIN_NARROW_ELEMENTS:
         return FULL_PRECISION
     if compute_dtype(layout.dtype) != torch.float32:
         raise ConfigError(

@@ -54,17 +54,21 @@ class Resolver:
                 f"{info.name!r} requires a gradient but has no rule. Give it one with "
                 "optimizer.apply([Policy(name=..., optimizer=...)])."
             )
-        if torch_private.is_fsdp1_parameter(info.param):
-            raise ConfigError(
-                f"{info.name!r} belongs to FullyShardedDataParallel, whose flat shards hide each "
-                "tensor's shape and norm. Use FSDP2: torch.distributed.fsdp.fully_shard."
-            )
+        refuse_fsdp1(info)
         resolved = self.resolve(info, rule)
         if why := _obstacle(info, resolved):
             raise ConfigError(f"{rule!r} cannot train {info.name!r}, which {why}.")
         if info.sparse:
             require_sparse_support(info, resolved)
         return resolved
+
+
+def refuse_fsdp1(info: ParamInfo) -> None:
+    if torch_private.is_fsdp1_parameter(info.param):
+        raise ConfigError(
+            f"{info.name!r} belongs to FullyShardedDataParallel, whose flat shards hide each "
+            "tensor's shape and norm. Use FSDP2: torch.distributed.fsdp.fully_shard."
+        )
 
 
 def check_decisions(decisions: Mapping[ParamInfo, Decision], updates: int) -> None:

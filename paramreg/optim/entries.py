@@ -14,7 +14,7 @@ from paramreg.kernels.launcher import Operands
 from paramreg.kernels.layout import HALF_DTYPES, master_format
 from paramreg.kernels.storage import MASTER, PARAM
 from paramreg.optim import matrix_state, saved_shards, sharding
-from paramreg.optim.checks import ResolvedRule, Resolver, has_mask, needs_positions
+from paramreg.optim.checks import ResolvedRule, Resolver, has_mask, needs_positions, refuse_fsdp1
 from paramreg.optim.offload.memory import is_offloaded, require_host_memory
 from paramreg.optim.state import fill_field, fit_state
 from paramreg.registry import ParamInfo, Registry
@@ -216,6 +216,9 @@ class OptimizerEntries:
         if changed:
             now = {info.name: info for info in self.registry.parent if not info.computed}
             known = {entry.info.name for entry in self}
+            for name in now:
+                if name not in known and now[name].trainable:
+                    refuse_fsdp1(now[name])
             _refuse("lost", [entry.info.name for entry in self if entry.info.name not in now])
             self._latecomers = [info for name, info in now.items() if name not in known]
         _refuse("gained", [info.name for info in self._latecomers if info.trainable])

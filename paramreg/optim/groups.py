@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,6 +20,13 @@ from paramreg.rules.hyperparameters import is_scheduled, map_real
 RECORD_KEY = "paramreg"
 _NOT_HYPERPARAMETERS = ("params", "param_names", RECORD_KEY, dcp.FROZEN_KEY)
 _ALWAYS_PRESENT = {"lr": 0.0, "weight_decay": 0.0}  # loggers read these from every group
+_WHAT_WORKS = (
+    "RegistryOptimizer trains only the model's own parameters. DeepSpeed's ZeRO and half precision "
+    "and FullyShardedDataParallel give it flat copies, so the weights would never move. Use "
+    "DistributedDataParallel or FSDP2 (torch.distributed.fsdp.fully_shard), with offload=True to "
+    "keep the state on the host. To train another tensor, add it to the model first, and to leave "
+    "one out, freeze it."
+)
 
 ParamGroups = list[dict[str, Any]]
 
@@ -37,6 +45,7 @@ class Groups:
     """
 
     added = 0
+    _listed: Sequence[Sequence[Tensor]] = ()  # the ``params`` that each group was last given
 
     def __init__(self, infos: Sequence[ParamInfo]) -> None:
         by_rule: dict[Rule | None, list[ParamInfo]] = {}
@@ -124,13 +133,49 @@ class Groups:
         return list(dict.fromkeys(known[id(param)] for param in group["params"]))
 
     def write_members(self, groups: ParamGroups) -> None:
-        """Write each group's ``params`` and ``param_names``."""
+        """Write each group's ``params`` and ``param_names``.
+
+        Tensors that are not the model's are left in place, so that the next step refuses them.
+        """
+        if self._foreign_tensors(groups):
+            return
         hidden = self.frozen.hidden
         for group, members in zip(groups, self.members, strict=False):
             listed = [info for info in members if info not in hidden] if hidden else members
             group["params"] = [info.param for info in listed]
             group["param_names"] = [info.name for info in listed]
             group.setdefault(RECORD_KEY, "")
+        self._listed = [tuple(group["params"]) for group in groups[: len(self.members)]]
+
+    def require_all(self, groups: ParamGroups) -> None:
+        """Raise if other code has removed a group."""
+        if len(groups) < len(self.members):
+            raise ConfigError(
+                f"Other code has left {len(groups)} of the optimizer's {len(self.members)} "
+                f"param_groups. {_WHAT_WORKS}"
+            )
+
+    def require_own_tensors(self, groups: ParamGroups) -> None:
+        """Raise if other code has put tensors into a group that are not the model's."""
+        if foreign := self._foreign_tensors(groups):
+            raise ConfigError(
+                "Other code has put tensors into param_groups that are not parameters of the "
+                f"model, such as one of shape {tuple(foreign[0].shape)}. {_WHAT_WORKS}"
+            )
+
+    def _foreign_tensors(self, groups: ParamGroups) -> list[Tensor]:
+        found = [
+            param
+            for group, listed in zip(groups, self._listed, strict=False)
+            if len(params := group["params"]) != len(listed)
+            or not all(map(operator.is_, params, listed))
+            for param in params
+        ]
+        if not found:
+            return []
+        known = {id(info.param) for members in self.members for info in members}
+        known.update(id(param) for listed in self._listed for param in listed)
+        return [param for param in found if id(param) not in known]
 
     def write_values(self, groups: ParamGroups, updates: int, *, reset: bool = False) -> None:
         """Write the hyperparameters that the next step will use.

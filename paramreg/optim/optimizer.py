@@ -5,6 +5,7 @@ This file holds the public methods. ``entries`` keeps each parameter's state, ``
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from paramreg.optim.entries import OptimizerEntries
 from paramreg.optim.groups import Groups
 from paramreg.optim.outcome import StepOutcome
 from paramreg.optim.stepper import Options, Stepper
+from paramreg.optim.unused_settings import unused_settings
 from paramreg.registry import LayerDecay, ParamInfo, Policy, Registry
 from paramreg.registry.decisions import Decision
 from paramreg.registry.policies import decide
@@ -46,6 +48,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
     """
 
     _averages_swapped_in = False
+    _warned_of: frozenset[str] = frozenset()
 
     state: Any = lightning.RefreshingAttribute(dcp.show_unfrozen)
     param_groups: Any = lightning.RefreshingAttribute(lightning.hide_unfrozen)
@@ -157,11 +160,19 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
                 "step counts. Capture the forward and backward passes only."
             )
         self._catch_up(strict=True)
+        if self._stepper.plan is None:  # before the first step, or after a change
+            self._warn_of_unused_settings()
         try:
             run(self.state, *arguments)
         finally:
             # Reading self.updates here would wait for the device.
             self._groups.write_values(self.param_groups, self._stepper.counters.updates)
+
+    def _warn_of_unused_settings(self) -> None:
+        for setting, message in unused_settings(self._entries).items():
+            if setting not in self._warned_of:
+                self._warned_of |= {setting}
+                warnings.warn(message, stacklevel=2)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop or zero the gradients. Sparse gradients of ``brew`` tables are always dropped."""
@@ -297,6 +308,9 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
         stepper.confirm_last_step()
         if self._entries.follow_model():
             self._drop_plan()
+        self._groups.require_all(self.param_groups)
+        if strict:
+            self._groups.require_own_tensors(self.param_groups)
         self._groups.adopt_new(self.param_groups)
         if apply_writes:
             with contextlib.suppress(*[] if strict else [ConfigError]):

@@ -72,3 +72,48 @@ def test_a_bad_group_changes_nothing_and_a_group_may_be_emptied():
     optimizer.add_param_group({"params": model.named_parameters(), "lr": 0.5})
     optimizer.load_state_dict(optimizer.state_dict())
     assert unit_step(model, optimizer) == [0.5, 0.5]
+
+
+def flatten_groups(optimizer):
+    """Do what DeepSpeed does: move the weights into one buffer, and list a copy of it instead."""
+    for group in optimizer.param_groups:
+        flat = torch.nn.utils.parameters_to_vector(group["params"]).detach()
+        torch.nn.utils.vector_to_parameters(flat, group["params"])
+        group["params"] = [flat.clone().requires_grad_()]
+
+
+def append_a_tensor(optimizer):
+    optimizer.param_groups[0]["params"].append(torch.nn.Parameter(torch.ones(1)))
+
+
+def step_one_group_at_a_time(optimizer):
+    optimizer.param_groups = optimizer.param_groups[1:]
+
+
+@pytest.mark.parametrize("steps", [0, 1])
+@pytest.mark.parametrize("change", [flatten_groups, append_a_tensor, step_one_group_at_a_time])
+def test_groups_that_do_not_list_the_model_are_refused_until_they_do_again(change, steps):
+    model = ones()
+    optimizer = optimizer_of(model, policies=[pr.Policy(name="1", set={"lr": 2})])
+    for _ in range(steps):
+        unit_step(model, optimizer)
+    groups = [(group, list(group["params"])) for group in optimizer.param_groups]
+    change(optimizer)
+    optimizer.zero_grad()  # it notices that the weights have moved, and must not hide the change
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=r"param_groups.*DeepSpeed.*fully_shard"):
+            unit_step(model, optimizer)
+    assert optimizer.updates == steps
+    optimizer.param_groups = [group | {"params": params} for group, params in groups]
+    assert unit_step(model, optimizer) == [1, 2]
+
+
+@pytest.mark.parametrize("updates_groups", [False, True])
+def test_a_library_may_replace_the_models_parameters(updates_groups):
+    model = ones()
+    optimizer = optimizer_of(model)
+    model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
+    if updates_groups:  # as Accelerate does after fully_shard
+        optimizer.param_groups[0]["params"] = list(model.parameters())
+    assert unit_step(model, optimizer) == [1, 1]
+    assert list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, model.parameters()))

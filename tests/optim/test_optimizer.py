@@ -195,6 +195,24 @@ def test_a_compiled_training_function_can_call_step():
     assert not model[0].any()
 
 
+def test_a_compiled_step_runs_the_usual_kernels_outside_any_graph():
+    rule = pr.AdamW(lr=Linear(0.1, 0.01, 10))
+    model, twin, graphs = network(), network(), []
+    optimizer = optimizer_of(model, rule, max_grad_norm=1.0)
+    train_network(twin, optimizer_of(twin, rule, max_grad_norm=1.0), 4)
+    step = torch.compile(optimizer.step, backend=lambda graph, _: graphs.append(graph) or graph)
+    for number in range(4):
+        backward(model, 1.0 + number)
+        with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
+            step()
+    assert_same_weights(model, twin, rtol=0, atol=0)
+    assert not graphs
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"disable|graph break"):
+        torch.compile(optimizer.step, backend="eager", fullgraph=True)()
+    assert optimizer.updates == 4
+
+
 def test_omegaconfs_containers_go_wherever_lists_and_dicts_do():
     plain = {
         "betas": [0.5, 0.6],
