@@ -162,7 +162,7 @@ def _check_changes(config: Path, experiment: Config, allow_changed_data: bool) -
     if set(changed.get("precision.params", ())) == {None, "float32"}:
         del changed["precision.params"]
     lines = {key: f"{key}: was {show(old)}, now {show(new)}" for key, (old, new) in changed.items()}
-    harmless = {key for key in changed if key.startswith("trackers")}
+    harmless = {key for key in changed if key.startswith("trackers") or key.endswith(".offload")}
     harmless |= configured_trainer(experiment).harmless_changes()
     if any(key.startswith("stages") for key in changed):
         harmless |= _changes_to_later_stages(config.parent, saved, experiment.resolved)

@@ -291,7 +291,8 @@ def _state_for_weights(entry: OptimizerEntry, updates: int, steps: int) -> dict[
         (rule_at_step(entry.resolved.rule, step) for step in ahead), key=lambda each: each.lr
     )
     state = {key: local(value) for key, value in entry.state.items() if isinstance(value, Tensor)}
-    return rule.state_for_weights(local(entry.info.full_value()), state)
+    value = local(entry.info.full_value())
+    return rule.state_for_weights(value.cpu() if entry.is_offloaded else value, state)
 
 
 def _match_state_to_weights(entry: OptimizerEntry, updates: int, steps: int) -> None:
@@ -309,4 +310,4 @@ def _follow_edits(entry: OptimizerEntry, origin: Origin, updates: int, steps: in
     wanted = {field.key: local(value) for field in fields if field.format.holds_floats}
     for key, new in (wanted | _state_for_weights(entry, updates, steps)).items():
         stored = local(entry.state[key])
-        stored.copy_(torch.where(is_edited, new.to(stored), stored))
+        stored.copy_(torch.where(is_edited.to(stored.device), new.to(stored), stored))

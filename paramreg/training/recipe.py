@@ -16,7 +16,7 @@ from paramreg.registry import MuP, ParamInfo, Policy, Registry
 from paramreg.registry.decisions import Decision
 from paramreg.registry.policies import AnyPolicy, decide
 from paramreg.rules import Rule
-from paramreg.rules.base import common
+from paramreg.rules.base import common, wants_offload
 from paramreg.schedules import Real, in_stage, is_open_ended
 from paramreg.training.distributed.job import Job
 from paramreg.training.inputs.loading import OrderedBatches
@@ -252,6 +252,11 @@ class StageRecipe:
         """The ``master`` of each parameter's rule, for ``Registry.cast``."""
         decided = self.decisions(registry, 0, 1).items()
         return {info: common(each.rule, "master") for info, each in decided if each.rule}
+
+    def offloaded(self, registry: Registry) -> list[ParamInfo]:
+        """Return the parameters whose rules have ``offload`` set."""
+        decided = self.decisions(registry, 0, 1).items()
+        return [info for info, each in decided if wants_offload(each.rule)]
 
     def make_optimizer(
         self, registry: Registry, start: int, steps: int, *, backend: str | None = None

@@ -160,7 +160,7 @@ def load_trained(
             missing = error
     with _explaining_missing_data(missing, task), skipping_external_files():
         model = building.build(stage, task, train_data)
-    _load_values(model.to(device), stage, source)
+    _load_values(building.move_to_device(stage, model, device), stage, source)
     return TrainedModel(task=task, model=model.eval(), step=step, stage=stage, device=device)
 
 

@@ -104,7 +104,7 @@ class Table(pr.Task):
         return torch.nn.ParameterDict({"table": table, "other": torch.zeros(1, self.width)})
 
     def loss(self, model, batch):
-        pulled = model["table"] - torch.arange(self.rows)[:, None]
+        pulled = model["table"] - torch.arange(self.rows, device=model["table"].device)[:, None]
         return pulled.square().sum() + model["other"].sum(), 1
 
 

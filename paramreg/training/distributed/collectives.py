@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paramreg import communication
 from paramreg.registry import ParamInfo
 from paramreg.registry.row_gradients import fold_row_gradients
 
@@ -46,7 +47,7 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
     """Overwrite the tensors with rank 0's values."""
 
     def collective(flat: Tensor) -> Tensor:
-        dist.broadcast(flat.view(torch.uint8), src=0)  # every backend supports bytes
+        communication.broadcast(flat, dist.group.WORLD, 0)  # type: ignore[arg-type]
         return flat
 
     _in_buckets(tensors, collective)

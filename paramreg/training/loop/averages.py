@@ -99,7 +99,8 @@ def keep_averages(
 def copy_values(registry: Registry) -> dict[str, Tensor]:
     """Return a copy of every parameter and buffer, by name."""
     registry.refresh()  # a forward pass may assign a new tensor to a buffer
-    return {info.name: info.full_value().detach().clone() for info in registry}
+    places = {info: "cpu" if info.value.is_offloaded else info.param.device for info in registry}
+    return {info.name: info.full_value().to(places[info], copy=True) for info in registry}
 
 
 def set_values(registry: Registry, values: dict[str, Tensor]) -> None:

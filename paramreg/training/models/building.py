@@ -120,9 +120,18 @@ def flatten_recurrent_weights(model: nn.Module) -> None:
 def _cast_to_train(stage: StageRecipe, model: nn.Module) -> Registry:
     """Cast the model, with the master formats that its rules ask for. Return its registry."""
     registry, precision = Registry.from_module(model), stage.recipe.precision
+    for info in stage.offloaded(registry):
+        info.value.offload = True  # the optimizer would move its master only later
     masters = "float32" if precision.params == "float32" else stage.master_formats(registry)
     cast(registry, precision, masters)
     return registry
+
+
+def move_to_device(stage: StageRecipe, model: nn.Module, device: torch.device) -> nn.Module:
+    """Move the model. With offloading it is cast first, as it may not fit there in float32."""
+    if device.type != "cpu" and stage.offloaded(Registry.from_module(model)):
+        _cast_to_train(stage, model)
+    return model.to(device)
 
 
 def first_strategy(
@@ -219,7 +228,7 @@ def _replicate(stage: StageRecipe, model: nn.Module, job: Job) -> Strategy:
     train = stage.recipe.train
     if train.strategy == "fsdp":
         unit_names(model, train.shard.units)  # so that a trial in one process finds a wrong name
-    _cast_to_train(stage, model.to(job.device))
+    _cast_to_train(stage, move_to_device(stage, model, job.device))
     flatten_recurrent_weights(model)
     return (Strategy if job.world_size == 1 else Replicated)(model, job)
 

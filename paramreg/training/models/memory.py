@@ -1,10 +1,9 @@
 """Refuse a model that cannot fit, before it is allocated."""
 
+import collections
 import contextlib
 import math
-import os
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from paramreg.errors import ConfigError
+from paramreg.optim.offload.memory import host_memory
 from paramreg.registry import Registry
 from paramreg.training.distributed import ranks
 from paramreg.training.settings import Train
@@ -20,7 +20,6 @@ from paramreg.training.settings import Train
 LARGE_BYTES = 1 << 29
 _HOW_TO_SKIP = "To try anyway, set train.check_memory to false."
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class TooLarge(ConfigError):
@@ -35,13 +34,7 @@ def limit(device: torch.device) -> float:
     """Return the bytes of memory for one rank: its GPU's, or its share of the machine's."""
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limits) / ranks.ranks_on_this_machine()
+    return host_memory() / ranks.ranks_on_this_machine()
 
 
 class _CountingAllocations(TorchFunctionMode):
@@ -96,20 +89,42 @@ def check_fits(
 
     ``rows`` describes the parameters, as ``explain`` does. Activations come on top.
     """
-    stored = sum(row[f"{part}_bytes"] for row in rows for part in ("weight", "master", "state"))
-    dense = [info.param for info in registry if info.trainable and not info.sparse]
-    gradients = [param.numel() * (param.grad_dtype or param.dtype).itemsize for param in dense]
-    if train.update_in_backward and train.accumulation == 1:  # each is freed once it is applied
-        gradients = [max(gradients, default=0)]
-    needed = (stored + sum(gradients)) / shards
-    if needed > limit(device):
-        each = " on each rank" if shards > 1 else ""
-        raise TooLarge(
-            f"The model is too large: its weights, gradients and optimizer state take "
-            f"{_gigabytes(needed)}{each}, and there is {_gigabytes(limit(device))} of memory on "
-            f"{device}. Make the model smaller, train fewer of its parameters, or shard it over "
-            f"more ranks with train.strategy: fsdp. {_HOW_TO_SKIP}"
-        )
+    needed = _bytes_by_device(rows, registry, device, shards, train)
+    if all(size / shards <= limit(place) for place, size in needed.items()):
+        return
+    each = " on each rank" if shards > 1 else ""
+    figures = "; and ".join(
+        f"{_gigabytes(size / shards)}{each}, and there is {_gigabytes(limit(place))} of memory on "
+        f"{place}"
+        for place, size in needed.items()
+    )
+    hint = "" if torch.device("cpu") in needed else "set optimizer.offload to true, "
+    raise TooLarge(
+        f"The model is too large: its weights, gradients and optimizer state take {figures}. Make "
+        f"the model smaller, train fewer of its parameters, {hint}or shard it over more ranks "
+        f"with train.strategy: fsdp. {_HOW_TO_SKIP}"
+    )
+
+
+def _bytes_by_device(
+    rows: list[dict[str, Any]], registry: Registry, device: torch.device, shards: int, train: Train
+) -> dict[torch.device, int]:
+    host, needed = torch.device("cpu"), collections.Counter({device: 0})
+    is_freed_at_once = train.update_in_backward and train.accumulation == 1
+    waits_for_all_reduce = ranks.world_size() > 1 and shards == 1
+    largest_gradient = 0  # of those that leave the device as soon as they are complete
+    for row in rows:
+        info, home = registry[row["name"]], host if row.get("offload") else device
+        needed[device] += row["weight_bytes"]
+        needed[home] += row["master_bytes"] + row["state_bytes"]
+        if info.trainable and not info.sparse:
+            size = info.param.numel() * (info.param.grad_dtype or info.param.dtype).itemsize
+            places = {home, device} if waits_for_all_reduce else {home}
+            needed.update(dict.fromkeys(places, 0 if is_freed_at_once else size))
+            if is_freed_at_once or device not in places:
+                largest_gradient = max(largest_gradient, size)
+    needed[device] += largest_gradient
+    return needed
 
 
 def _gigabytes(count: float) -> str:
