@@ -1,6 +1,7 @@
 """Atomic file writes, and the locations of the cache and the shipped configs."""
 
 import contextlib
+import errno
 import os
 import shutil
 import uuid
@@ -42,11 +43,11 @@ def replacing(path: Path, *, only_writer: bool = False) -> Iterator[Path]:
         remove(partial)
         yield partial
         for written in (*partial.rglob("*"), partial):
-            _sync(written)
+            sync(written)
         if partial.is_dir() and path.is_dir():
             remove(path)
         partial.replace(path)
-        _sync(path.parent)
+        sync(path.parent)
     finally:
         with contextlib.suppress(OSError):
             remove(partial)
@@ -60,11 +61,15 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Flush a file or a folder's entries to the disk, if its file system can do that."""
     if os.name != "posix" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # as on CIFS and FUSE
+            raise
     finally:
         os.close(descriptor)

@@ -7,6 +7,7 @@ from paramreg.training.distributed.ranks import PeerLost, from_first_rank
 from paramreg.training.events import StopTraining
 from paramreg.training.exporting import export_program
 from paramreg.training.loop.stopping import Interrupted
+from paramreg.training.models.growth import keeps_model
 from paramreg.training.settings import Data, Precision, Shard, Stage, Train, WarmStart
 from paramreg.training.task import Batches, Dataset, Task
 from paramreg.training.trained import TrainedModel
@@ -31,5 +32,6 @@ __all__ = [
     "events",
     "export_program",
     "from_first_rank",
+    "keeps_model",
     "launch",
 ]

@@ -137,6 +137,7 @@ class Task:
         eval mode, and ``batches`` runs over ``train_data``. Change it in place or make another.
         A parameter that keeps its name and class of rule keeps the optimizer state of its leading
         part. The default builds a new model, and fills it as a warm start with ``grow`` does.
+        If yours never touches the model, decorate it with ``paramreg.training.keeps_model``.
         """
         grown = self.build_model(train_data)
         inherit_values(self, Registry.from_module(grown), Registry.from_module(model))
@@ -150,6 +151,13 @@ class Task:
 
     def restore(self, folder: Path) -> None:
         """Read back what ``save`` wrote. On resume and for inference, this is called first."""
+
+    def pretrained_source(self) -> str | Path | None:
+        """Return the Hugging Face model, by folder or name, that frozen parameters come from.
+
+        The run then refers to that model's files instead of copying them, and needs them to load.
+        """
+        return None
 
     def start_from(self, folder: Path, grow: bool) -> None:
         """Read what an earlier task saved, before the training data is opened.

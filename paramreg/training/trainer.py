@@ -165,6 +165,7 @@ class Trainer(Recipe):
                 )
             return None
         checkpoint, damaged = checkpoints.newest_sound(out)
+        checkpoints.require_last_step(out, checkpoint, damaged)
         for path, problem in damaged.items():
             aside = checkpoints.set_aside(path)
             text = f"{path} is damaged: {problem}. It was renamed to {aside.name}."

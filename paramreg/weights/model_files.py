@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
@@ -14,13 +14,13 @@ from paramreg.registry.info import ParamInfo
 from paramreg.registry.registry import Registry, registry_of
 from paramreg.registry.tensors import is_sharded
 from paramreg.shards import from_rows, is_row_sharded, rows_of
-from paramreg.weights import adapters, tensor_files
+from paramreg.weights import adapters, base_model, tensor_files
 from paramreg.weights.sources import (
     ALIASES_KEY,
-    FORMAT_VERSION,
     VERSION_KEY,
     Origin,
     WeightSource,
+    format_version,
     map_key,
 )
 
@@ -44,22 +44,28 @@ def save_weights(model_or_registry: nn.Module | Registry, path: str | os.PathLik
         raise CheckpointError(f"Cannot write {path}: {error}") from error
 
 
-def write_weights(registry: Registry, path: Path | None) -> None:
-    """Write a weight file in chunks. A rank without a path only sends its shards."""
-    metadata = file_metadata(registry)
+def write_weights(
+    registry: Registry, path: Path | None, in_base: Collection[str] = (), reference: str = ""
+) -> None:
+    """Write a weight file in chunks. A rank without a path only sends its shards.
+
+    The parameters named ``in_base`` are left out, and ``reference`` says where they are.
+    """
+    metadata = file_metadata(registry, reference)
     if path is not None or any(is_sharded(info.param) for info in registry):
-        values = {info.name: info.full_value for info in registry}
+        values = {info.name: info.full_value for info in registry if info.name not in in_base}
         tensor_files.write(path, tensor_files.encode(values, metadata))
 
 
-def file_metadata(registry: Registry) -> dict[str, str]:
+def file_metadata(registry: Registry, reference: str = "") -> dict[str, str]:
     """Return the metadata of a weight file. Raise if some parameter has no value yet."""
     empty = [info.name for info in registry if info.param.is_meta or info.unfilled]
     if empty:
         raise CheckpointError(f"{list_names(empty)} have no values to save. Load them first.")
     aliases = {key: info.name for info in registry for key in info.keys if key != info.name}
     text = json.dumps(aliases, sort_keys=True)
-    return {"format": "pt", VERSION_KEY: str(FORMAT_VERSION), ALIASES_KEY: text}
+    base = {base_model.METADATA_KEY: reference} if reference else {}
+    return {"format": "pt", VERSION_KEY: str(format_version(base)), ALIASES_KEY: text, **base}
 
 
 def load_weights(

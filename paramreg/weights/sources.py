@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import attrs
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,11 +19,11 @@ from torch import Tensor
 from paramreg.errors import CheckpointError, ParamregError, suggest
 from paramreg.registry.names import dotted, is_within, join
 from paramreg.registry.tensors import full_tensor
+from paramreg.weights import base_model, checksums
 from paramreg.weights.tensor_files import LazyTensor, open_file, open_index
 
 Origin: TypeAlias = Tensor | np.ndarray | Mapping[str, Any] | str | os.PathLike
 
-FORMAT_VERSION = 1
 VERSION_KEY, ALIASES_KEY = "paramreg.version", "paramreg.aliases"
 INDEX_KEY = "paramreg.index"  # in a checkpoint's file: the index that lists the other files
 REREAD = "_paramreg_reread"  # an attribute of a tensor from a file: a function to read it again
@@ -36,6 +37,16 @@ _FOLDER_FILES = (
 )
 
 
+@attrs.frozen
+class Checked:
+    """The path of a file in a checkpoint whose checksums the caller has already checked."""
+
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
 class WeightSource:
     """The tensors of one file or mapping, by key. A single unnamed tensor matches every key."""
 
@@ -43,6 +54,8 @@ class WeightSource:
         if isinstance(origin, str | os.PathLike):
             path = _file_at(Path(origin).expanduser())
             self.label = str(path)
+            if not isinstance(origin, Checked):
+                checksums.require_intact(path.parent, functools.partial(_is_part_of, path))
             with self._reading():
                 self.entries = _opener(path)(path)
         elif isinstance(origin, Tensor | np.ndarray | Mapping):
@@ -101,6 +114,11 @@ def map_key(name: str, prefixes: Mapping[str, str]) -> str:
     return name if scope is None else join(scopes[scope], name.removeprefix(scope).lstrip("."))
 
 
+def format_version(metadata: Mapping[str, str]) -> int:
+    """Return 2 for a weight file that refers to a base model, and 1 for a complete one."""
+    return 2 if base_model.METADATA_KEY in metadata else 1
+
+
 def _file_at(path: Path) -> Path:
     if path.is_dir():
         for name in _FOLDER_FILES:
@@ -110,6 +128,12 @@ def _file_at(path: Path) -> Path:
     if not path.exists():
         raise CheckpointError(f"The weight file {path} does not exist.")
     return path
+
+
+def _is_part_of(weights: Path, name: str) -> bool:
+    """Return whether reading ``weights`` also reads the file of this name in its checkpoint."""
+    is_listed = name.startswith(("index.json", "weights-", "../frozen/"))
+    return name == weights.name or (is_listed and weights.name == _FOLDER_FILES[0])
 
 
 def _to_tensor(value: Tensor | np.ndarray) -> Tensor:
@@ -131,21 +155,23 @@ def _flatten(value: Any, key: str = "") -> dict[str, LazyTensor]:
 
 def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     entries, metadata = open_file(path)
-    if int(metadata.get(VERSION_KEY, 1)) > FORMAT_VERSION:
+    if int(metadata.get(VERSION_KEY, 1)) > format_version(metadata):
         raise CheckpointError(
-            f"{path} has format version {metadata[VERSION_KEY]}, and this paramreg reads up to "
-            f"{FORMAT_VERSION}. Upgrade paramreg."
+            f"{path} has format version {metadata[VERSION_KEY]}, which this paramreg cannot read. "
+            "Upgrade paramreg."
         )
     if INDEX_KEY in metadata:
         entries = open_index(path.with_name(metadata[INDEX_KEY]), "weights")
+    if base_model.METADATA_KEY in metadata:
+        entries |= base_model.open_base(path, metadata)
     aliases = json.loads(metadata.get(ALIASES_KEY, "{}"))
     return {alias: entries[key] for alias, key in aliases.items()} | entries
 
 
 def _open_model_index(path: Path) -> dict[str, LazyTensor]:
     entries: dict[str, LazyTensor] = {}
-    for shard in sorted(set(json.loads(path.read_bytes())["weight_map"].values())):
-        entries |= _open_safetensors(path.parent / Path(shard).name)
+    for shard in base_model.shard_names(path):
+        entries |= _open_safetensors(path.parent / shard)
     return entries
 
 

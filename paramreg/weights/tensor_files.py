@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from paramreg import communication
+from paramreg.errors import CheckpointError
 from paramreg.registry.tensors import full_tensor, is_sharded, local
 from paramreg.shards import is_row_sharded, rows_of
 
@@ -132,7 +133,10 @@ def write(path: Path | None, blocks: Iterator[Any]) -> None:
 
 def open_file(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     """Return the tensors and the metadata of a safetensors file."""
-    shared = safetensors.safe_open(path, framework="pt", device="cpu")
+    try:
+        shared = safetensors.safe_open(path, framework="pt", device="cpu")
+    except (safetensors.SafetensorError, OSError) as error:
+        raise CheckpointError(f"Cannot read weights from {path}: {error}") from error
 
     def read(key: str, is_large: bool) -> Tensor:
         # Pages that were read stay resident until they are unmapped, so map a large tensor alone.

@@ -19,6 +19,7 @@ class Lora:
         dropout: Applied to an adapter's input.
         targets: Suffixes of the names of the layers to adapt, or "all-linear". The default is
             peft's choice for the architecture.
+        save_base: Copy the frozen model into the run folder. By default the run refers to it.
     """
 
     rank: int = integer(8)
@@ -27,6 +28,7 @@ class Lora:
     )
     dropout: float = fraction(0.0)
     targets: tuple[str, ...] = attrs.field(default=(), converter=names)
+    save_base: bool = attrs.field(default=False, validator=attrs.validators.instance_of(bool))
 
     def add_to(self, model: Any) -> Any:
         peft = import_extra("peft", "finetune")

@@ -20,7 +20,7 @@ from paramreg.tasks.causal_lm.tokenizing import IGNORE_INDEX, SampleTokenizer, T
 from paramreg.tasks.fields import fitted, fraction, integer
 from paramreg.tasks.files import FileTask
 from paramreg.tasks.hugging_face import ModelFiles
-from paramreg.training.models.growth import keeps_model
+from paramreg.training import keeps_model
 
 _SAVED = "model"
 _CHARACTERS_MEASURED = 20_000
@@ -172,6 +172,9 @@ class CausalLM(FileTask):
         auto = self._files.library().AutoModelForCausalLM
         with _Files.quiet():
             return _Files.load(auto.from_pretrained, source or self.model, dtype="auto")
+
+    def pretrained_source(self) -> str | Path | None:
+        return self.model if self.lora and not self.lora.save_base else None
 
     @keeps_model
     def grow(self, model: Any, train_data: object, batches: object) -> Any:

@@ -5,6 +5,7 @@ from paramreg.training.checkpoints.catalog import (
     damage,
     newest_sound,
     path_of,
+    require_last_step,
     saved_steps,
     set_aside,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "open_optimizer",
     "path_of",
     "read_progress",
+    "require_last_step",
     "saved_steps",
     "set_aside",
     "write_final",

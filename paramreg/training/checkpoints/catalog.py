@@ -1,7 +1,5 @@
 """A run's checkpoint folders: their names, manifests and checksums, and which to keep."""
 
-import concurrent.futures
-import hashlib
 import json
 import re
 from pathlib import Path
@@ -10,10 +8,15 @@ from typing import Any
 from paramreg import files
 from paramreg.errors import CheckpointError
 from paramreg.training.outputs import folder
+from paramreg.weights.checksums import (
+    FORMAT_VERSION,
+    MANIFEST,
+    STATE,
+    first_problem,
+    read_manifest,
+    sha256,
+)
 
-FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
-STATE = "state.json"
 INDEX = "index.json"
 FROZEN = "frozen"  # beside the checkpoints, for frozen values that they have in common
 
@@ -28,13 +31,8 @@ def saved_steps(run: Path) -> list[int]:
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name))
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def seal(partial: Path, step: int, index: dict[str, Any], checksums: dict[str, str]) -> None:
-    """Write the index and the manifest. ``checksums`` has those that the ranks have worked out."""
+    """Write the index and the manifest. ``checksums`` has those that the ranks have computed."""
     (partial / INDEX).write_text(json.dumps(index) + "\n", encoding="utf-8")
     names = [path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file()]
     checksums = checksums | {
@@ -45,42 +43,16 @@ def seal(partial: Path, step: int, index: dict[str, Any], checksums: dict[str, s
     (partial / MANIFEST).write_text(text + "\n", encoding="utf-8")
 
 
-def _listed(checkpoint: Path) -> dict[str, str] | None:
-    """Return the manifest's checksums by relative path, or None if it cannot be read."""
-    try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-        if manifest["format_version"] <= FORMAT_VERSION:
-            return dict(manifest["sha256"])
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return None
-    raise CheckpointError(
-        f"{checkpoint} has format version {manifest['format_version']}, and this paramreg "
-        f"reads up to {FORMAT_VERSION}. Upgrade paramreg."
-    )
-
-
 def damage(checkpoint: Path) -> str | None:
-    """Return what is wrong with a checkpoint's files, or None if they are sound."""
-    listed = _listed(checkpoint)
+    """Return what is wrong with a checkpoint's files, or None if they are intact."""
+    listed = read_manifest(checkpoint)
     if listed is None:
         return f"{MANIFEST} is missing or unreadable"
-
-    def problem(name: str) -> str | None:
-        if not (checkpoint / name).is_file():
-            return f"{name} is missing"
-        try:
-            is_sound = sha256(checkpoint / name) == listed.get(name)
-        except OSError as error:
-            return f"{name} cannot be read: {error.strerror}"
-        return None if is_sound else f"{name} does not match its checksum"
-
-    with concurrent.futures.ThreadPoolExecutor() as threads:
-        problems = threads.map(problem, dict.fromkeys((STATE, folder.WEIGHTS, *listed)))
-        return next(filter(None, problems), None)
+    return first_problem(checkpoint, dict.fromkeys((STATE, folder.WEIGHTS)) | listed)
 
 
 def newest_sound(run: Path) -> tuple[Path | None, dict[Path, str]]:
-    """Return the newest sound checkpoint, and what is wrong with each newer one."""
+    """Return the newest intact checkpoint, and what is wrong with each newer one."""
     damaged: dict[Path, str] = {}
     for step in reversed(saved_steps(run)):
         checkpoint = path_of(run, step)
@@ -95,6 +67,20 @@ def newest_sound(run: Path) -> tuple[Path | None, dict[Path, str]]:
             "one from a backup, or remove them to start from the beginning."
         )
     return None, damaged
+
+
+def require_last_step(run: Path, newest: Path | None, damaged: dict[Path, str]) -> None:
+    """Raise if resuming from ``newest`` would repeat steps of a finished run."""
+    if newest is None or not (run / folder.RESULT).exists():
+        return
+    last = path_of(run, folder.read_result(run)["steps"])
+    if newest.name < last.name:
+        problem = f"is damaged: {damaged[last]}" if last in damaged else "is missing"
+        raise CheckpointError(
+            f"{run} holds a finished run, and its last checkpoint, {last.name}, {problem}. "
+            f"Resuming from {newest.name} would replace the final weights. To do that, delete "
+            f"{run / folder.RESULT}. To train on from the final weights, use a warm_start."
+        )
 
 
 def set_aside(checkpoint: Path) -> Path:
@@ -113,15 +99,15 @@ def prune(run: Path, keep: int, best: int | None) -> None:
         for step in saved_steps(run)[:-keep]:
             if step != best:
                 old = path_of(run, step)
-                # Renamed first, so that a kill leaves no half of a checkpoint.
+                # Rename it first, so that a kill cannot leave half of a checkpoint.
                 files.remove(old.rename(old.with_name(f".{old.name}.partial")))
         _prune_frozen(run / folder.CHECKPOINTS)
 
 
 def _prune_frozen(checkpoints: Path) -> None:
-    """Delete the files of frozen values that no checkpoint lists, be it one that is set aside."""
+    """Delete the files of frozen values that no checkpoint lists, not even a damaged one."""
     if stored := list((checkpoints / FROZEN).glob("*")):
-        listed = (_listed(checkpoint) or () for checkpoint in checkpoints.glob("step-*"))
+        listed = (read_manifest(checkpoint) or () for checkpoint in checkpoints.glob("step-*"))
         needed = {Path(name).name for names in listed for name in names}
         for path in stored:
             if path.name not in needed:

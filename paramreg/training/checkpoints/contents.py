@@ -16,7 +16,8 @@ from paramreg.training.checkpoints import catalog
 from paramreg.training.distributed import ranks
 from paramreg.training.loop.progress import Progress
 from paramreg.training.outputs import folder
-from paramreg.weights import load_weights
+from paramreg.weights import checksums, load_weights
+from paramreg.weights.sources import Checked
 from paramreg.weights.tensor_files import LazyTensor, open_file, open_index
 
 
@@ -28,7 +29,7 @@ class OptimizerState(NamedTuple):
 
 
 def optimizer_state(optimizer: RegistryOptimizer) -> OptimizerState:
-    """Return the optimizer's state by name. Masters are left out: the weights have their bits."""
+    """Return the optimizer's state by name. Masters are left out, as the weights hold them."""
     state_dict = optimizer.state_dict()
     names = _names(state_dict["param_groups"])
     plain: dict[str, dict[str, Any]] = {}
@@ -61,9 +62,12 @@ def read_progress(checkpoint: Path) -> Progress:
 
 @torch.no_grad()
 def load(checkpoint: Path, optimizer: RegistryOptimizer) -> None:
-    """Fill the optimizer and its model. Each rank reads only its own rows."""
-    load_weights(optimizer.registry, checkpoint / folder.WEIGHTS)
-    groups, state = open_optimizer(checkpoint)
+    """Fill the optimizer and its model from a checkpoint whose checksums have been checked.
+
+    Each rank reads only its own rows.
+    """
+    load_weights(optimizer.registry, Checked(checkpoint / folder.WEIGHTS))
+    groups, state = _open_optimizer(checkpoint)
     own = optimizer_state(optimizer).tensors
     params = {info.name: info.param for info in optimizer.registry}
     for name, fields in state.items():
@@ -76,6 +80,11 @@ def load(checkpoint: Path, optimizer: RegistryOptimizer) -> None:
 
 def open_optimizer(checkpoint: Path) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
     """Return the saved ``param_groups``, and each parameter's state by name, without reading it."""
+    checksums.require_intact(checkpoint, lambda name: not name.startswith(folder.TASK_FILES))
+    return _open_optimizer(checkpoint)
+
+
+def _open_optimizer(checkpoint: Path) -> tuple[list[dict[str, Any]], dict[str, dict[str, Any]]]:
     saved = _read(checkpoint)["optimizer"]
     if "files" in saved:  # format 1
         files = [open_file(checkpoint / Path(name).name)[0] for name in saved["files"]]
@@ -90,13 +99,13 @@ def open_optimizer(checkpoint: Path) -> tuple[list[dict[str, Any]], dict[str, di
 
 
 def _read_state(entry: LazyTensor, own: Tensor | None, param: Tensor | None) -> Tensor:
-    """Return stored state as the optimizer takes it, if possible in the tensor that it has."""
+    """Read one tensor of state for the optimizer, into its existing tensor ``own`` if it fits."""
     like: Any = own if own is not None and own.shape == entry.shape else None
     if like is None and entry.read_rows is not None:  # it was sharded, as its parameter was
         like = param
     mesh = like.device_mesh if is_row_sharded(like) else None
     value = entry.read() if mesh is None else entry.rows(rows_of(entry.shape[0], mesh))
     if own is not None and like is own and own.dtype == value.dtype:
-        local(own).copy_(value)  # so that the file's pages need not stay
+        local(own).copy_(value)  # so that the file need not stay mapped
         return own
     return value if mesh is None else from_rows(value, entry.shape[0], mesh)

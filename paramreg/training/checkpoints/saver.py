@@ -1,4 +1,4 @@
-"""Write a run's checkpoints, while it trains on, and its final weights."""
+"""Write a run's checkpoints, while training continues, and its final weights."""
 
 import concurrent.futures
 import contextlib
@@ -6,7 +6,7 @@ import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import safetensors.torch
@@ -19,6 +19,7 @@ from paramreg.registry import Registry
 from paramreg.registry.tensors import is_sharded
 from paramreg.training import events
 from paramreg.training.checkpoints import catalog, contents
+from paramreg.training.checkpoints.frozen import FrozenValues
 from paramreg.training.checkpoints.shard_files import ShardFiles, merge
 from paramreg.training.distributed.job import Job
 from paramreg.training.loop.progress import Progress
@@ -39,8 +40,8 @@ class Saver:
     ) -> None:
         self._job, self._run, self._keep, self._report = job, run, keep, report
         self._pending: concurrent.futures.Future[events.Saved] | None = None
-        self._sound_frozen: set[Path] = set()
-        self._has_warned = False
+        self._frozen: FrozenValues | None = None
+        self._is_shared = True
 
     def start(
         self,
@@ -54,12 +55,16 @@ class Saver:
         path = catalog.path_of(self._run, progress.step)
         partial = path.with_name(f".{path.name}.partial")
         group = self._job.cpu_group("saving") if self._job.world_size > 1 else None
-        state = contents.optimizer_state(optimizer)
+        state, registry = contents.optimizer_state(optimizer), optimizer.registry
         with (
             contextlib.ExitStack() as renaming,
             self._job.failing_together(),
             folder.naming_failures(path),
         ):
+            if self._frozen is None:
+                self._frozen = self._prepare(task, registry)
+            else:
+                self._frozen.update(registry)
             if self._job.rank == 0:
                 renaming.enter_context(folder.replacing(path)).mkdir()
                 _write_task_files(task, partial / folder.TASK_FILES)
@@ -68,10 +73,8 @@ class Saver:
                     (partial / folder.AVERAGED_STATISTICS).write_bytes(content)
                 plain = {"progress": attrs.asdict(progress), "optimizer": state.plain}
                 (partial / catalog.STATE).write_text(json.dumps(plain) + "\n", encoding="utf-8")
-            is_shared = self._is_shared(partial, optimizer.registry)
-            own = ShardFiles(
-                partial, optimizer.registry, state.tensors, is_shared, self._sound_frozen
-            )
+            self._job.gather_objects(None)  # rank 0 has made the folder
+            own = ShardFiles(partial, registry, state.tensors, self._is_shared, self._frozen)
             self._job.gather_objects(None)  # raises if another rank has failed to write
             commit = renaming.pop_all()
         thread = concurrent.futures.ThreadPoolExecutor(1, "paramreg-save")
@@ -79,20 +82,24 @@ class Saver:
         self._pending = thread.submit(self._finish, own, commit, saved, progress.best_step, group)
         thread.shutdown(wait=False)
 
-    def _is_shared(self, partial: Path, registry: Registry) -> bool:
-        """Whether every rank that has shards to write sees the folder that rank 0 has made."""
-        if not any(is_sharded(info.param) for info in registry):
-            return True
-        self._job.gather_objects(None)
-        is_shared = all(self._job.gather_objects(partial.is_dir()))
-        if not is_shared and not self._has_warned:
+    def _prepare(self, task: Task, registry: Registry) -> FrozenValues:
+        """Before the first save, find out how this run's checkpoints can be written."""
+        if any(is_sharded(info.param) for info in registry) and not is_shared(self._job, self._run):
+            self._is_shared = False
             text = (
                 f"Not all ranks see {self._run}, so checkpoints go through rank 0, and training "
                 "waits for them. A shared file system is faster, and is needed to resume."
             )
             self._report(events.Notice(text=text, warning=True))
-            self._has_warned = True
-        return is_shared
+        frozen = FrozenValues(self._job, self._run, task)
+        frozen.update(registry)
+        if frozen.in_base and frozen.base is not None and frozen.base.hub is None:
+            text = (
+                f"The run refers to the frozen weights in {frozen.base.folder} and does not copy "
+                "them. Keep that folder unchanged."
+            )
+            self._report(events.Notice(text=text))
+        return frozen
 
     def _finish(
         self,
@@ -102,19 +109,19 @@ class Saver:
         best_step: int | None,
         group: Any,
     ) -> events.Saved:
-        """Run on a thread, whose collectives have their own ``group``."""
+        """Complete the checkpoint. This runs on a thread, and ``group`` is for that thread."""
 
-        def write() -> None:
-            with commit:
-                written = merge(_on_all_ranks(own.finish, saved.path, group))
-                if self._job.rank == 0:
+        def seal() -> None:
+            if self._job.rank == 0:
+                with commit.pop_all():
                     partial = saved.path.with_name(f".{saved.path.name}.partial")
                     catalog.seal(partial, saved.step, written.index, written.sha256)
-            if self._job.rank == 0:
                 catalog.prune(self._run, self._keep, best_step)
 
-        # No rank may leave before rank 0 is done, or the launcher would end that one.
-        _on_all_ranks(write, saved.path, group)
+        with commit:
+            written = merge(_on_all_ranks(own.finish, saved.path, group))
+            # The others wait too. If one of them exited now, the launcher would kill rank 0.
+            _on_all_ranks(seal, saved.path, group)
         return saved
 
     def poll(self) -> None:
@@ -130,7 +137,7 @@ class Saver:
             self._report(pending.result())
 
     def close(self) -> None:
-        """Let a save that is under way end. This is called after an error too, which stands."""
+        """Wait for a save that is under way, but do not let its error hide an earlier one."""
         with contextlib.suppress(Exception):
             self.wait()
 
@@ -146,19 +153,26 @@ def is_shared(job: Job, run: Path | None) -> bool:
         return all(job.gather_objects((run / job.broadcast_object(name)).is_dir()))
 
 
+class _FailedWrite(NamedTuple):
+    message: str
+    cause: BaseException | None  # pickling the exception itself would lose this
+
+
 def _on_all_ranks(action: Callable[[], Any], path: Path, group: Any) -> list[Any]:
-    """Return every rank's result of ``action``, or raise on all if it could not write on one."""
+    """Return every rank's result of ``action``. If one rank cannot write, raise on all of them."""
     try:
         with folder.naming_failures(path):
             own = action()
     except CheckpointError as error:
-        own = error
+        if group is None:
+            raise
+        own = _FailedWrite(f"Rank {group.rank()}: {error}", error.__cause__)
     results = [own] * (1 if group is None else group.size())
     if group is not None:
         dist.all_gather_object(results, own, group=group)
-    for result in (own, *results):
-        if isinstance(result, CheckpointError):
-            raise result
+    for result in results:
+        if isinstance(result, _FailedWrite):
+            raise CheckpointError(result.message) from result.cause
     return results
 
 
@@ -169,10 +183,13 @@ def _write_task_files(task: Task, path: Path) -> None:
 
 def write_final(job: Job, run: Path, task: Task, registry: Registry) -> None:
     """Write the task's files and the weights of a finished run. Every rank calls this."""
+    frozen = FrozenValues(job, run, task)
+    if any(job.gather_objects(frozen.base is not None)):
+        frozen.update(registry)
     if job.rank == 0:
         with folder.replacing(run / folder.TASK_FILES) as partial:
             _write_task_files(task, partial)
         with folder.replacing(run / folder.WEIGHTS) as partial:
-            write_weights(registry, partial)
+            write_weights(registry, partial, frozen.in_base, frozen.reference)
     else:
-        write_weights(registry, None)
+        write_weights(registry, None, frozen.in_base)

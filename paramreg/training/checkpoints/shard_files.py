@@ -1,8 +1,6 @@
-"""The files of tensors that one rank writes for a checkpoint, and their lines in the index."""
+"""The tensor files that one rank writes for a checkpoint, and their entries in the index."""
 
 import functools
-import hashlib
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,13 +13,13 @@ from paramreg.registry import Registry
 from paramreg.registry.tensors import is_sharded, local
 from paramreg.shards import is_row_sharded, rows_of
 from paramreg.training.checkpoints import catalog
+from paramreg.training.checkpoints.frozen import FrozenValues
 from paramreg.training.distributed import ranks
 from paramreg.training.outputs import folder
-from paramreg.weights import tensor_files
+from paramreg.weights import checksums, tensor_files
 from paramreg.weights.model_files import file_metadata
 from paramreg.weights.sources import INDEX_KEY
 
-SHARED_FROZEN_BYTES = 1 << 20  # fewer frozen bytes than this stay within each checkpoint
 COPIED_BYTES = 1 << 26  # on a CPU, more than this is not copied before it is written
 
 Getters = dict[str, Callable[[], Tensor]]
@@ -48,7 +46,7 @@ def merge(by_rank: list[Written]) -> Written:
 
 
 class ShardFiles:
-    """This rank's share of one checkpoint. Once it has been made, the tensors may change.
+    """This rank's share of one checkpoint. The tensors may change once the constructor returns.
 
     Tensors on a GPU, and small ones, are copied to the host, and ``finish`` writes them. Large ones
     on a CPU are written at once, so that the system's file cache is their only copy.
@@ -58,7 +56,7 @@ class ShardFiles:
         registry: The model's records.
         state: The optimizer's tensors by key.
         is_shared: Whether all ranks see the folder. If not, their shards go through rank 0.
-        sound: Files of frozen values that this process has written or checked.
+        frozen: Says which parameters are stored outside the checkpoint.
     """
 
     def __init__(
@@ -67,24 +65,24 @@ class ShardFiles:
         registry: Registry,
         state: Mapping[str, Tensor],
         is_shared: bool,
-        sound: set[Path],
+        frozen: FrozenValues,
     ) -> None:
-        self._partial, self._is_shared, self._sound = partial, is_shared, sound
+        self._partial, self._is_shared = partial, is_shared
         self._written = Written({"weights": {}, "optimizer": {}})
         self._names: list[str] = []
         self._postponed: list[Callable[[], None]] = []
-        frozen = {info: None for info in registry if not info.computed and not info.trainable}
-        if sum(info.param.nbytes for info in frozen) < SHARED_FROZEN_BYTES or not is_shared:
-            frozen = {}
-        weights: Getters = {i.name: i.full_value for i in registry if i not in frozen}
+        stored_once: Getters = {i.name: i.full_value for i in frozen.others if is_shared}
+        elsewhere = frozen.in_base | stored_once.keys()
+        saved = [info for info in registry if info.name not in elsewhere]
+        weights: Getters = {info.name: info.full_value for info in saved}
         sharded = {i.name for i in registry if is_shared and is_sharded(i.param)}
-        size = sum(local(t).nbytes for t in (*state.values(), *(i.param for i in registry)))
+        size = sum(local(t).nbytes for t in (*state.values(), *(i.param for i in saved)))
         self._copies = is_shared and (
             size <= COPIED_BYTES or not all(i.param.is_cpu for i in registry)
         )
 
-        metadata = file_metadata(registry)
-        if frozen or sharded:
+        metadata = file_metadata(registry, frozen.reference)
+        if stored_once or sharded:
             metadata |= {INDEX_KEY: catalog.INDEX}
         rank = ranks.rank()
         plain = {name: get for name, get in weights.items() if name not in sharded}
@@ -93,7 +91,7 @@ class ShardFiles:
         self._add(f"weights-{rank}.safetensors", "weights", shards)
         by_key: Getters = {key: tensor.detach for key, tensor in state.items()}
         self._add(f"optimizer-{rank}.safetensors", "optimizer", by_key)
-        self._add_frozen({info.name: info.full_value for info in frozen})
+        self._add_frozen(stored_once, frozen)
 
     def _own(self, tensors: Getters) -> tuple[Getters, dict[str, tuple[list[int], int]]]:
         """Return the parts that this rank writes, and each one's full shape and first row."""
@@ -146,31 +144,21 @@ class ShardFiles:
         else:
             write()
 
-    def _add_frozen(self, tensors: Getters) -> None:
-        """Store frozen values beside the checkpoints, named by their checksum, unless they are."""
+    def _add_frozen(self, tensors: Getters, frozen: FrozenValues) -> None:
         own, places = self._own(tensors)
-        if not own:
-            return
-        digest = hashlib.sha256()
-        for block in tensor_files.encode(own, {"format": "pt"}):
-            digest.update(block)
-        name = f"../{catalog.FROZEN}/{digest.hexdigest()}.safetensors"
-        path = self._partial.parent / name.removeprefix("../")
-        if not (path.exists() and (path in self._sound or catalog.sha256(path) == path.stem)):
-            with files.replacing(path) as partial:
-                tensor_files.write(partial, tensor_files.encode(own, {"format": "pt"}))
-        self._sound.add(path)
-        self._written.sha256[name] = path.stem
-        self._describe(name, "weights", places)
+        if own:
+            path = frozen.store(own)
+            name = f"../{catalog.FROZEN}/{path.name}"
+            self._written.sha256[name] = path.stem
+            self._describe(name, "weights", places)
 
     def finish(self) -> Written:
-        """Put the files on disk and work out their checksums. Any thread may call this."""
+        """Put the files on disk and compute their checksums. Any thread may call this."""
         while self._postponed:
             self._postponed.pop(0)()
         for name in self._names:
-            with (self._partial / name).open("rb+") as file:
-                os.fsync(file.fileno())
-            self._written.sha256[name] = catalog.sha256(self._partial / name)
+            files.sync(self._partial / name)
+            self._written.sha256[name] = checksums.sha256(self._partial / name)
         return self._written
 
 

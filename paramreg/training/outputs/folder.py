@@ -49,7 +49,8 @@ def lock(out: str | Path) -> Iterator[None]:
             stack.enter_context(filelock.FileLock(path, timeout=0, is_singleton=True))
         except filelock.Timeout:
             raise ConfigError(
-                f"{out} is in use by another run. Stop that run, or choose another folder."
+                f"{out} is in use by another run. Stop that run, or choose another folder. On a "
+                f"file system without flock, a killed run leaves its lock behind: delete {path}."
             ) from None
         except OSError as error:
             raise ConfigError(

@@ -7,11 +7,11 @@ file, so that resuming a run does not change its ``metrics.jsonl``.
 import contextlib
 import json
 import math
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from paramreg import files
 from paramreg.errors import import_extra
 from paramreg.training import events
 from paramreg.training.distributed import ranks
@@ -64,7 +64,7 @@ class _JsonLines:
 
     def sync(self) -> None:
         with folder.naming_failures(self._path):
-            os.fsync(self._file.fileno())
+            files.sync(self._path)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # a write that failed has been reported

@@ -1,13 +1,17 @@
 import concurrent.futures
+import errno
 import json
 import os
+import re
 import resource
 import shutil
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import filelock
 import pytest
 import torch
 
@@ -240,3 +244,37 @@ def test_a_checkpoint_of_format_1_resumes_to_the_same_end(tmp_path):
     hard_trainer(tmp_path).fit(resume=True)
     # Half-precision products differ a little between processors; a lost moment differs by more.
     torch.testing.assert_close(weights(tmp_path), weights(FIXTURE), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("harm", [lambda path: flip_a_bit(path / "state.json"), shutil.rmtree])
+def test_a_finished_run_is_not_trained_again_from_an_earlier_checkpoint(harm, whole, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    harm(checkpoints.path_of(run, 12))
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match=r"finished run.*step-00000012.*result.json"):
+            hard_trainer(run).fit(resume=True)
+    assert_same_run(run, whole)
+    (run / folder.RESULT).unlink()
+    hard_trainer(run).fit(resume=True)
+    assert_same_run(run, whole)
+
+
+def test_a_file_system_that_cannot_sync_still_holds_a_run(tmp_path, monkeypatch):
+    def fail(number):
+        monkeypatch.setattr(os, "fsync", mock.Mock(side_effect=OSError(number, "no sync")))
+
+    fail(errno.EINVAL)
+    toy_trainer(train={"steps": 1}, out=tmp_path).fit()
+    assert checkpoints.newest_sound(tmp_path) == (checkpoints.path_of(tmp_path, 1), {})
+    fail(errno.EIO)
+    with pytest.raises(CheckpointError, match="no sync"):
+        toy_trainer(train={"steps": 2}, out=tmp_path).fit(resume=True)
+
+
+def test_without_flock_the_lock_that_a_killed_job_left_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(filelock, "FileLock", filelock.SoftFileLock)
+    (tmp_path / folder.LOCK).write_text("1\nanother-machine\n")
+    with pytest.raises(ConfigError, match=re.escape(f"delete {tmp_path / folder.LOCK}")):
+        toy_trainer(train={"steps": 1}, out=tmp_path).fit(resume=True)
+    (tmp_path / folder.LOCK).unlink()
+    assert toy_trainer(train={"steps": 1}, out=tmp_path).fit(resume=True)["steps"] == 1

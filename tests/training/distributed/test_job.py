@@ -9,6 +9,7 @@ import torch.distributed as dist
 from paramreg.errors import ConfigError
 from paramreg.training import ranks
 from paramreg.training.distributed import environment
+from paramreg.training.distributed import job as job_module
 from paramreg.training.distributed.job import Job
 
 
@@ -58,3 +59,24 @@ def test_each_rank_gets_a_gpu_of_its_own(name, visible, launched, expected):
 def test_two_ranks_cannot_share_the_one_gpu():
     with pytest.raises(ConfigError, match="rank 1 needs cuda:1, but it sees 1"):
         device_of(1, "cuda", ["a", "a"])
+
+
+@pytest.mark.sim
+def test_a_tensor_from_the_first_rank_arrives_on_the_receivers_own_device(sim):
+    def gather(messages, own, group):
+        messages[:] = [first_rank, own]
+
+    sent = {"device": torch.arange(3.0).to(sim.DEVICE), "host": torch.ones(2)}
+    first_rank = job_module._dumps(sent)
+    job = Job(torch.device("meta"))  # it stands for a second GPU
+    job.rank, job.world_size, held = 1, 2, sim.counts["to_device"]
+    with (
+        mock.patch.object(Job, "current", job),
+        mock.patch.object(Job, "cpu_group"),
+        mock.patch.object(dist, "all_gather_object", gather),
+    ):
+        received = ranks.from_first_rank(None)
+        assert (received["device"].is_meta, received["host"].is_cpu) == (True, True)
+        assert sim.counts["to_device"] == held
+        job.device = sim.DEVICE
+        assert ranks.from_first_rank(None)["device"].tolist() == [0, 1, 2]

@@ -101,3 +101,17 @@ def test_a_helpers_blocks_are_recomputed():
     assert kept < plain_kept / 2
     with pytest.raises(ConfigError, match=r"call brew\.block\(model, 'blocks\.0'"):
         train(Declared(with_statement=True), "blocks.*")
+
+
+@pytest.mark.sim
+def test_a_block_that_is_called_by_keyword_is_recomputed_with_the_same_dropout(sim):
+    class ByKeyword(Deep):
+        def loss(self, model, batch):
+            return (model[1](input=model[0](input=batch)) - batch).square().sum(), len(batch)
+
+    def train(units):
+        trainer = toy_trainer(ByKeyword(), train={"recompute": units, "steps": 2, "device": "sim"})
+        trainer.fit()
+        return {name: value.cpu() for name, value in values(trainer).items()}
+
+    assert_identical(train(Block), train([]))

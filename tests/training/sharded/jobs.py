@@ -16,7 +16,7 @@ import paramreg as pr
 from paramreg import brew
 from paramreg.registry.tensors import full_tensor
 from paramreg.training import Precision, Shard, Stage, WarmStart, checkpoints, events, ranks
-from paramreg.training.checkpoints import contents, shard_files
+from paramreg.training.checkpoints import contents, frozen
 from paramreg.training.sharded import deferred, gathering, on_cpu, replay
 from paramreg.training.sharded import strategy as sharded
 from paramreg.weights import tensor_files
@@ -188,7 +188,7 @@ def on_four_ranks(root):
     with mock.patch.object(on_cpu, "PREFETCH", True):
         for trainer, _ in comparable_runs(root / "2x2", group_size=2):
             fit_and_keep(trainer)
-    with mock.patch.object(shard_files, "SHARED_FROZEN_BYTES", 0):
+    with mock.patch.object(frozen, "SMALLEST_BYTES", 0):
         fit_until_signal(saved_run(root / "saved", stop_after(3)))
     seen = ranks.gather_objects(special_runs(root / "special"))
     if ranks.rank() == 0:
