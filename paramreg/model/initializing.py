@@ -91,11 +91,11 @@ def _weight_of_bias(info: ParamInfo) -> str:
 
 
 class _Spread(NamedTuple):
-    """The root mean square and the largest magnitude of ``count`` values."""
+    """The root mean square and the largest magnitude of ``size`` values."""
 
     rms: float
     largest: float
-    count: int
+    size: int
 
     @staticmethod
     def of(value: Tensor) -> "_Spread":
@@ -128,7 +128,7 @@ def _rescaled(
     own, applied = _Spread.of(value), 1.0
     if (earlier := info.declaration.rescaled) and math.isclose(earlier[1], own.rms, rel_tol=1e-3):
         applied = earlier[0]  # this is a second call, which must not scale the values again
-        own = _Spread(own.rms / applied, own.largest / applied, own.count)
+        own = _Spread(own.rms / applied, own.largest / applied, own.size)
     if not 0 < own.rms < math.inf:
         return drawn
     stds = list(zip(_usual_stds(base_shape), _usual_stds(shape), strict=True))
@@ -161,7 +161,7 @@ def _inferred_ratio(own: _Spread, stds: list[tuple[float, float]]) -> float:
     """
     is_within_default = own.largest < 1.01 * math.sqrt(3) * stds[0][1]  # it is uniform
     for old, new in stds if is_within_default else stds[1:]:
-        if abs(math.log(own.rms / new)) < _tolerance(own.count):
+        if abs(math.log(own.rms / new)) < _tolerance(own.size):
             return old / new
     return 1.0
 
@@ -170,5 +170,5 @@ def _measured_ratio(own: _Spread, base: _Spread, usual: list[float]) -> float:
     """Return the same ratio as measured, or the first ``usual`` one within the sampling error."""
     if not 0 < base.rms < math.inf:
         return usual[0]
-    measured, tolerance = base.rms / own.rms, _tolerance(own.count, base.count)
+    measured, tolerance = base.rms / own.rms, _tolerance(own.size, base.size)
     return next((ratio for ratio in usual if abs(math.log(measured / ratio)) < tolerance), measured)

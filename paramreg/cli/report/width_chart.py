@@ -6,6 +6,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 
 from paramreg.cli.report.charts import line_style
 from paramreg.cli.terminal import printable
@@ -23,7 +24,7 @@ def write_width_chart(
     """Draw a line for each layer. Under muP the lines are flat."""
     with matplotlib.rc_context({"svg.fonttype": "none", "text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(8, 4.2), layout="constrained")
-        axes, lines = figure.subplots(), {}
+        axes, lines = figure.subplots(), dict[str, Line2D]()
         for layer, row in changes.items():
             values = np.array([value if 0 < value < np.inf else np.nan for value in row])
             if np.isfinite(values).any():
