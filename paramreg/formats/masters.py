@@ -40,6 +40,11 @@ class MasterFormat(ABC):
         return self.dtype is not None and self.dtype.is_floating_point
 
     @property
+    def keeps_float32(self) -> bool:
+        """Whether a float32 value is stored without rounding."""
+        return self.bytes_per_element >= 2
+
+    @property
     def bytes_per_element(self) -> int:
         return 0 if self.dtype is None else self.dtype.itemsize
 

@@ -17,8 +17,8 @@ from paramreg.formats import ROUND_TO_NEAREST, MasterFormat, StateFormat
 from paramreg.kernels.capacity import element_hash
 from paramreg.kernels.eager import Memory, evaluate
 from paramreg.kernels.fast_path import general_only
-from paramreg.kernels.kernel import GRAD, Buffer, Kernel
-from paramreg.kernels.launcher import Operands, StepInputs
+from paramreg.kernels.kernel import GRAD, Buffer, Kernel, Total
+from paramreg.kernels.launcher import Operands, StepInputs, sum_dtype
 from paramreg.kernels.layout import StateField
 from paramreg.kernels.storage import MASTER, PARAM, Storage
 from paramreg.rules.expression import Expr, Per
@@ -87,6 +87,21 @@ def round_stochastically(target: Tensor, value: Tensor, seed: Sequence[int]) -> 
         noise = (element_hash(indices, *keys) & 0xFFFF).to(torch.int32)
         rounded = ((values.contiguous().view(torch.int32) + noise) & ~0xFFFF).view(torch.float32)
         part.copy_(torch.where(values.isfinite(), rounded, values))
+
+
+def squared_norm(storage: Storage, buffers: Mapping[int, Tensor], device: torch.device) -> Tensor:
+    """Return the sum of squares of a parameter's full values, computed on ``device``."""
+    totals = {Total(0, "norm"): storage.read_value()}
+    kernel = general_only(Kernel(storage.compute_dtype, totals=totals))
+    buffers = {buffer.place: buffers[buffer.place] for buffer in kernel.buffers}
+    total, of_slice = torch.zeros(2, 1, 1, dtype=sum_dtype(device), device=device)
+    inputs = StepInputs(np.zeros((1, 0)), np.zeros(1, np.int64), {}, of_slice)
+    for part in _slices(buffers) if all(map(torch.numel, buffers.values())) else ():
+        part = {place: tensor.to(device) for place, tensor in part.items()}
+        operands = Operands("", next(iter(part.values())), part, (1, 1, 0), 0, 0)
+        evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)
+        total += of_slice
+    return total[0, 0]
 
 
 @functools.cache

@@ -14,6 +14,7 @@ tanh atan2 lt le eq ne and or not where``), that of ``formats.int32``, and these
     block_min/max   the minimum or maximum of the argument over the block
 """
 
+import enum
 import functools
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
@@ -64,6 +65,15 @@ class Total(NamedTuple):
 
     position: int
     op: Literal["sum", "mean", "norm", "max"]
+
+
+class Norm(enum.IntEnum):
+    """The position among the totals of each norm that a step can report, as a sum of squares."""
+
+    GRAD = 0
+    UPDATE = 1
+    WEIGHT = 2
+    OLD_WEIGHT = 3
 
 
 @attrs.frozen(eq=False)

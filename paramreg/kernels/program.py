@@ -12,7 +12,7 @@ from paramreg.formats import ROUND_TO_NEAREST
 from paramreg.formats.int32 import Int32, element_index, tensor_int
 from paramreg.kernels import capacity
 from paramreg.kernels.fast_path import general_only, with_arguments
-from paramreg.kernels.kernel import GRAD, Kernel
+from paramreg.kernels.kernel import GRAD, Kernel, Norm
 from paramreg.kernels.layout import (
     StateField,
     StateLayout,
@@ -52,15 +52,18 @@ class Program:
         )
         old = {field: storage.read_state(field) for field in layout.fields if field.per is not None}
         tracer, noise, self._active = Tracer(rule, old), RoundingNoise(), _inside_capacity_mask()
-        value = tracer.new_value(storage.read_value(), GRAD.load(), self._active)
+        before, grad = storage.read_value(), GRAD.load()
+        value = tracer.new_value(before, grad, self._active)
         self._stores, self._readable = storage.write_value(value, noise.stream(0)), {}
+        after = storage.value_as_stored(value, self._stores)
+        self._norms = dict(zip(Norm, (grad, after - before, after, before), strict=True))
         for number, (field, new) in enumerate(tracer.state.items(), 1):
             if new is not old[field]:
                 self._stores |= storage.write_state(field, new, noise.stream(number))
                 if field.format.is_lossless and new.per == field.per:
                     self._readable[storage.buffers[field.key]] = new
         self._scalar_names = tracer.scalars
-        self._stages: dict[bool, Stages] = {}
+        self._stages: dict[tuple[bool, tuple[Norm, ...]], Stages] = {}
 
         nodes = in_order(self._unmasked(list(self._stores.values())))
         self.uses = frozenset(node.op for node in nodes)
@@ -114,15 +117,17 @@ class Program:
                 copies[node] = with_arguments(node, arguments)
         return [copies[value] for value in values]
 
-    def stages(self, masked: bool) -> Stages:
-        """Return what to run. The kernels apply the capacity mask only if ``masked`` is set."""
-        if masked not in self._stages:
+    def stages(self, masked: bool, norms: tuple[Norm, ...] = ()) -> Stages:
+        """Return what to run. It applies the capacity mask if ``masked``, and sums ``norms``."""
+        if (masked, norms) not in self._stages:
             values = [*self._stores.values(), *self._readable.values()]
+            values += [self._norms[norm] for norm in norms]
             found = iter(self._on_shards(values if masked else self._unmasked(values)))
             stores, readable = ({b: next(found) for b in p} for p in (self._stores, self._readable))
             buffers = GRAD.place + 1 + len(self.storage.buffers)
-            self._stages[masked] = cut(stores, readable, self.storage.compute_dtype, buffers)
-        return self._stages[masked]
+            dtype, summed = self.storage.compute_dtype, dict(zip(norms, found, strict=True))
+            self._stages[masked, norms] = cut(stores, readable, dtype, buffers, summed)
+        return self._stages[masked, norms]
 
     def scalars(self, rule: Rule, step: int) -> list[float]:
         """Return the kernels' scalars at a parameter's ``step``. The rule holds no schedules."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from paramreg.errors import ConfigError
 from paramreg.kernels.fast_path import general_only, with_fast_path
-from paramreg.kernels.kernel import Buffer, Kernel, Total
+from paramreg.kernels.kernel import Buffer, Kernel, Norm, Total
 from paramreg.rules.expression import Expr, Per, in_order, rewritten
 
 CUT_ROW = "cut_row"  # a reduction over a row that spans shards; its label is the operation
@@ -60,11 +60,13 @@ class Stages:
         stages: What to run, in order. Weights and state are written after all matrix stages.
         totals: How many totals each tensor has.
         buffers: How many buffers each tensor has, including temporary ones.
+        reported: How many of the first totals are only reported. No kernel reads those.
     """
 
     stages: tuple[Stage, ...]
     totals: int
     buffers: int
+    reported: int = 0
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -76,12 +78,14 @@ def cut(
     readable: Mapping[Buffer, Expr],
     compute_dtype: torch.dtype,
     buffers: int,
+    norms: Mapping[Norm, Expr],
 ) -> Stages:
     """Split ``stores`` into stages, for a tensor that has this many ``buffers``.
 
     ``readable`` maps each buffer that is stored without loss to the value that it will hold.
+    ``norms`` has the values whose norms to report. They need nothing but what the stores need.
     """
-    return _Cutter(stores, readable, compute_dtype, buffers).stages()
+    return _Cutter(stores, readable, compute_dtype, buffers, norms).stages()
 
 
 class _Cutter:
@@ -91,13 +95,11 @@ class _Cutter:
         readable: Mapping[Buffer, Expr],
         compute_dtype: torch.dtype,
         buffers: int,
+        norms: Mapping[Norm, Expr],
     ) -> None:
-        self._stores, self._compute_dtype, self._buffers, self._totals = (
-            stores,
-            compute_dtype,
-            buffers,
-            0,
-        )
+        self._stores, self._compute_dtype, self._buffers = stores, compute_dtype, buffers
+        self._norms = norms
+        self._totals = self._reported = len(Norm) if norms else 0
         self._depth = _depths(in_order(stores.values()))
         self._barriers = [node for node in self._depth if node.op in BARRIERS]
         self._barriers.sort(key=lambda node: node.label if node.op == "rule_sum" else -1)
@@ -160,7 +162,7 @@ class _Cutter:
         for over, levels in (Per.COLUMN, [Per.COLUMN]), (Per.TENSOR, [Per.TENSOR, Per.RULE]):
             if stores := {b: value for b, value in self._stores.items() if b.per in levels}:
                 stages.append(self._kernel_over(over, levels, stores))
-        return Stages(tuple(stages), self._totals, self._buffers)
+        return Stages(tuple(stages), self._totals, self._buffers, self._reported)
 
     def _stages_of_pass(self, pass_index: int) -> list[Stage]:
         """Return a kernel over the elements, and the stages that finish its barriers."""
@@ -196,6 +198,10 @@ class _Cutter:
                 totals[total], self._totals = node.args[0], self._totals + 1
                 after += [RuleSum(total)] if node.op == "rule_sum" else []
                 found[node] = Expr("reduced", label=total, per=node.per)
+        for norm, value in self._norms.items():
+            # The first pass reads the gradient, and the last one writes the weights.
+            if pass_index == (0 if norm == Norm.GRAD else self._last):
+                totals[Total(int(norm), "norm")] = value
         kernel = Kernel(self._compute_dtype, stores, totals, column_sums)
         kernel = kernel.with_results(self._resolved(kernel.results))
         self._known |= found

@@ -2,6 +2,7 @@
 
 from paramreg.optim.batch_norm import recomputed_batch_norm
 from paramreg.optim.for_trainers import (
+    estimated_distance,
     has_averages,
     optimizer_for,
     share_matrix_work,
@@ -12,6 +13,7 @@ from paramreg.optim.optimizer import RegistryOptimizer
 __all__ = [
     "RegistryOptimizer",
     "carry_over",
+    "estimated_distance",
     "has_averages",
     "optimizer_for",
     "recomputed_batch_norm",

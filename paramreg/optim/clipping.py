@@ -1,33 +1,61 @@
-"""The one factor that unscales all of a step's gradients and clips them to a global norm."""
+"""Checking a step's gradients by their global norm, and the factor that unscales and clips them."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from paramreg.optim.launch_plan import LaunchPlan
-from paramreg.optim.loss_scale import LossScale
-from paramreg.optim.outcome import StepOutcome
+from paramreg.optim.outcome import SquaredNorms
 
 _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
-def scaled_and_clipped(
-    plan: LaunchPlan, grad_factor: float | Tensor, scale: LossScale, max_grad_norm: float | None
-) -> tuple[float | Tensor, StepOutcome, bool]:
-    """The factor on all gradients, the outcome, and whether only the device knows that yet."""
-    on_device = plan.skips_on_device and not scale.enabled
-    stays = on_device and isinstance(grad_factor, Tensor) and not grad_factor.is_cpu
-    factor: Any = (grad_factor if stays else float(grad_factor)) / scale.value
-    if not scale.enabled and max_grad_norm is None:
-        return factor, StepOutcome(scale.value), False
-    norm: Any = plan.gradient_norm() * abs(factor)
+class CheckedGradients(NamedTuple):
+    """The result of the pass that comes before the update. Tensors are unknown to the host.
+
+    Attributes:
+        factor: What the kernels multiply all gradients by. A NaN tensor makes them skip the step.
+        skipped: Whether the step is to be skipped.
+        norm: The global norm, unscaled and before clipping.
+        by_parameter: The squares that this norm is made of.
+    """
+
+    factor: float | Tensor
+    skipped: bool | Tensor
+    norm: float | Tensor | None = None
+    by_parameter: SquaredNorms | None = None
+
+
+def check_gradients(
+    plan: LaunchPlan,
+    factor: Any,
+    max_grad_norm: float | None,
+    spike_limit: float,
+    on_device: bool,
+) -> CheckedGradients:
+    """Take the norm of the gradients times ``factor``. With ``on_device``, do not wait for it."""
+    squares = plan.sum_over_shards([group.gradient_squares() for group in plan.groups], columns=1)
+    norm: Any = squares.sum().sqrt() * abs(factor)
+    by_parameter = SquaredNorms(plan.rows, times_square(squares, factor), plan.present_rows())
     limit = max_grad_norm or math.inf
     if on_device:
+        skipped = ~norm.isfinite() | (norm > spike_limit)
         clipped = factor * (limit / (norm + _CLIP_EPS)).clamp(max=1)
-        factor = torch.where(norm.isfinite(), clipped, math.nan)
-    else:
-        norm = norm.item()
-        factor *= min(1, limit / (norm + _CLIP_EPS))
-    return factor, StepOutcome(scale.value, norm), on_device
+        return CheckedGradients(
+            torch.where(skipped, math.nan, clipped), skipped, norm, by_parameter
+        )
+    norm = norm.item()
+    clipped = factor * min(1, limit / (norm + _CLIP_EPS))
+    is_skipped = not math.isfinite(norm) or norm > spike_limit
+    return CheckedGradients(clipped, is_skipped, norm, by_parameter)
+
+
+def times_square(squares: Tensor, factor: float | Tensor) -> Tensor:
+    """Return the squared norms of gradients that are multiplied by ``factor``."""
+    if isinstance(factor, Tensor):
+        factor = factor.reshape(()).to(squares)
+    elif factor == 1:
+        return squares
+    return squares * (factor * factor)

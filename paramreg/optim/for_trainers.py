@@ -10,6 +10,7 @@ from paramreg.optim.optimizer import RegistryOptimizer
 from paramreg.optim.stepper import Options
 from paramreg.registry import ParamInfo, Registry
 from paramreg.registry.decisions import Decision
+from paramreg.rules import Prodigy
 
 
 def optimizer_for(
@@ -34,3 +35,11 @@ def has_averages(optimizer: RegistryOptimizer) -> bool:
     """Return whether ``optimizer.averaged()`` would change any weight."""
     optimizer._catch_up()
     return bool(averaging_entries(optimizer._entries))
+
+
+def estimated_distance(optimizer: RegistryOptimizer) -> float | None:
+    """Return Prodigy's ``d``, or None if it trains no parameter. This waits for the device."""
+    for entry in optimizer._entries:
+        if isinstance(entry.info.optimizer, Prodigy) and "d" in entry.state:
+            return float(entry.state["d"])
+    return None

@@ -85,6 +85,7 @@ def carry_over(
         steps: How many steps ``new`` will take.
     """
     new._stepper.counters.updates = old.updates
+    new._stepper.counters.spikes = old._stepper.counters.spikes
     new._stepper.counters.loss_scale.resume(old._stepper.counters.loss_scale)
     entries = {entry.info.name: entry for entry in old._entries}
     if index_maps is None:

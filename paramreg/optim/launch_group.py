@@ -11,7 +11,7 @@ from torch import Tensor
 
 from paramreg.kernels import capacity
 from paramreg.kernels.backends import EAGER, MakeLauncher, backend_for
-from paramreg.kernels.kernel import gradient_norm
+from paramreg.kernels.kernel import Norm, gradient_norm
 from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs, sum_dtype
 from paramreg.kernels.noise import noise_inputs
 from paramreg.kernels.program import Program
@@ -85,6 +85,9 @@ class LaunchGroup:
         launchers: After ``take_gradients``, the launchers that hold a gradient.
         present: After ``take_gradients``, a mask of the members that have a gradient.
         has_rows: After ``take_gradients``, a mask of the members whose gradient is sparse.
+        had_gradient: The union of ``present`` since ``prepare``, as a step may work in parts.
+        had_rows: The union of ``has_rows`` since ``prepare``.
+        listed_rows: How many indices each member's sparse gradient had in this step.
     """
 
     def __init__(self, key: GroupKey, members: Sequence[Member], backend: str, seed: int) -> None:
@@ -133,7 +136,7 @@ class LaunchGroup:
         sizes = [each.full_size for each in self.operands]
         return capacity.Thresholds(sizes, self.mask_keys.tolist())
 
-    def prepare(self, updates: int) -> None:
+    def prepare(self, updates: int, norms: tuple[Norm, ...] = ()) -> None:
         """Evaluate this step's schedules and scalars. Any bad hyperparameter raises here."""
         self.rules = [rule_at_step(rule, updates) for rule in self._scheduled_rules]
         # Members with the same rule and step count share their scalars.
@@ -151,13 +154,20 @@ class LaunchGroup:
             if (thresholds < capacity.EVERY_HASH).any():
                 self.thresholds = thresholds
                 ints |= capacity.mask_inputs(self.mask_keys, thresholds)
-        self.stages = self.program.stages(masked=self.thresholds is not None)
+        self._norms, self.listed_rows = norms, np.zeros_like(self.steps)
+        self.had_gradient = self.had_rows = np.zeros_like(self.present)
+        self._choose_stages(has_rows=False)
         self.inputs = StepInputs(
             np.array(scalars, np.float64),
             distinct.searchsorted(codes),
             ints,
             self._zero_totals(self.stages.totals),
         )
+
+    def _choose_stages(self, has_rows: bool) -> None:
+        """A sparse update sees only some rows, so it must also report their norm before it."""
+        norms = (*self._norms, Norm.OLD_WEIGHT) if self._norms and has_rows else self._norms
+        self.stages = self.program.stages(self.thresholds is not None, norms)
 
     def _zero_totals(self, count: int) -> Tensor:
         device = self.key.device
@@ -191,6 +201,7 @@ class LaunchGroup:
             launcher = self._launcher(self.key.usual_grad_dtype)
             if launcher.take_if_plain(grads):
                 self.present = launcher.present
+                self.had_gradient = self.had_gradient | self.present
                 self.launchers = [launcher] if self.present.any() else []
                 return
 
@@ -203,11 +214,16 @@ class LaunchGroup:
                 if dtype not in by_dtype:
                     by_dtype[dtype] = [None] * len(grads)
                 by_dtype[dtype][i] = grad
+                if isinstance(grad, SparseGradient):
+                    self.listed_rows[i] = len(grad.indices)
+        self._choose_stages(has_rows=None in by_dtype)
         self.present, self.launchers = np.zeros(len(grads), np.bool_), []
         for dtype, taken in by_dtype.items():
             self.launchers.append(launcher := self._launcher(dtype))
             launcher.take_gradients(taken)
             self.present |= launcher.present
+        self.had_gradient = self.had_gradient | self.present
+        self.had_rows = self.had_rows | self.has_rows
 
     def _prepared_gradient(self, index: int) -> Tensor | SparseGradient | None:
         """Return the sum of a member's gradients, as a plain local tensor or in sparse form."""

@@ -1,5 +1,6 @@
 """An optimizer's launch groups, and the check that they still describe the model."""
 
+import functools
 import itertools
 import operator
 from collections import defaultdict
@@ -13,12 +14,14 @@ from torch import Tensor
 from paramreg import torch_private
 from paramreg.kernels.backends import EAGER
 from paramreg.kernels.headers import read_headers
+from paramreg.kernels.kernel import Norm
 from paramreg.kernels.launcher import sum_dtype
 from paramreg.optim import sharding
 from paramreg.optim.entries import OptimizerEntries, States
 from paramreg.optim.launch_group import GroupKey, LaunchGroup, Member, key_of
 from paramreg.optim.offload.group import OffloadedGroup
 from paramreg.optim.offload.offloading import Offloading
+from paramreg.optim.statistics import REPORTED, GroupNorms
 from paramreg.optim.update import Update, write_together
 from paramreg.registry.tensors import is_sharded
 
@@ -56,7 +59,7 @@ class LaunchPlan:
             parts = [alike] if key.fusable else [[member] for member in alike]
             self.groups += [OffloadedGroup(key, each, backend, seed, offloading) for each in parts]
         self.skips_on_device = all(
-            group.key.device.type == "cuda" and not group.program.has_matrix_state
+            _has_streams(group.key.device) and not group.program.has_matrix_state
             for group in self.groups
         )
 
@@ -113,22 +116,59 @@ class LaunchPlan:
         plain = (group for group in self.groups if not group.key.wrapped)
         return any(g.params[0].data_ptr() != g.operands[0].param.data_ptr() for g in plain)
 
-    def prepare(self, updates: int) -> None:
+    def prepare(self, updates: int, norms: tuple[Norm, ...] = ()) -> None:
         for group in self.groups:
-            group.prepare(updates)
+            group.prepare(updates, norms)
+        for each in self._norms if norms else ():
+            each.forget_outside_writes()
 
-    def gradient_norm(self) -> Tensor:
-        """Return the global gradient norm as a 0-d tensor. It is finite on all ranks or on none."""
+    @functools.cached_property
+    def _norms(self) -> list[GroupNorms]:
+        return [GroupNorms(group) for group in self.groups]
+
+    def squared_norms(self, skipped: bool | Tensor) -> Tensor:
+        """After a step, return the sums that its kernels made. All ranks must call this."""
+        return self.sum_over_shards([each.squares(skipped) for each in self._norms], REPORTED)
+
+    @functools.cached_property
+    def _groups_by_ranks(self) -> dict[sharding.ShardGroups, list[int]]:
+        """The groups' indices by the ranks that they are sharded over, the unsharded first."""
+        found: dict[sharding.ShardGroups, list[int]] = {(): []}
+        for index, group in enumerate(self.groups):
+            found.setdefault(group.key.shard_groups, []).append(index)
+        return {ranks: indices for ranks, indices in found.items() if indices}
+
+    def _groups_in_row_order(self) -> list[LaunchGroup]:
+        return [self.groups[i] for indices in self._groups_by_ranks.values() for i in indices]
+
+    @functools.cached_property
+    def rows(self) -> dict[str, int]:
+        """Each parameter's row in the result of ``sum_over_shards``, in the model's order."""
+        entries = (entry for group in self._groups_in_row_order() for entry in group.entries)
+        rows = {entry: row for row, entry in enumerate(entries)}
+        return {entry.info.name: rows[entry] for entry in self._entries if entry in rows}
+
+    def present_rows(self) -> np.ndarray:
+        """Return which rows belong to parameters that had a gradient in this step."""
+        return np.concatenate([*(g.had_gradient for g in self._groups_in_row_order()), [False]])
+
+    def sum_over_shards(self, by_group: Sequence[Tensor], columns: int) -> Tensor:
+        """Join each group's rows of local sums into one new tensor, and add up the shards' sums.
+
+        A last row is added. It is zero, unless a parameter that is not sharded overflowed on some
+        rank. So the sum of all rows is finite on all ranks or on none.
+        """
         device = self.groups[0].key.device if self.groups else torch.device("cpu")
-        zero = torch.zeros(1, 1, dtype=sum_dtype(device), device=device)
-        by_ranks: dict[sharding.ShardGroups, list[Tensor]] = defaultdict(lambda: [zero])
-        for group in self.groups:
-            by_ranks[group.key.shard_groups].append(group.gradient_squares().to(zero))
-        total = unsharded = torch.cat(by_ranks.pop((), [zero])).sum()
-        for ranks, sums in by_ranks.items():
-            # Adds zero, unless a tensor that is not sharded overflowed on this rank alone.
-            total = total + sharding.sum_over_shards(torch.cat(sums).sum() + unsharded * 0, ranks)
-        return total.sqrt()
+        parts, last = [], torch.zeros(1, columns, dtype=sum_dtype(device), device=device)
+        for ranks, indices in self._groups_by_ranks.items():
+            sums = [by_group[index].to(last) for index in indices]
+            if ranks:
+                both = sharding.sum_over_shards(torch.cat([*sums, last]), ranks)
+                sums, last = [both[:-1]], both[-1:]
+            elif len(self._groups_by_ranks) > 1:
+                last = torch.cat(sums).sum(0, keepdim=True) * 0
+            parts += sums
+        return torch.cat([*parts, last])
 
     def update(self, groups: Sequence[LaunchGroup], factor: float | Tensor, replicas: Any) -> None:
         """Update the members whose gradients these groups hold. If it raises, none has changed."""
@@ -141,6 +181,13 @@ class LaunchPlan:
         if sharing := [u.group for u in updates if u.group.program.has_rule_state]:
             updated = {g.entries[i] for g in sharing for i in np.flatnonzero(g.present)}
             self._entries.share_rule_state(updated)
+
+
+def _has_streams(device: torch.device) -> bool:
+    if device.type in ("cpu", "mps"):
+        return False
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and device.type == accelerator.type
 
 
 def _unfuse_overlapping(members: dict[GroupKey, list[Member]]) -> None:

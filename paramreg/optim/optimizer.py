@@ -42,6 +42,9 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
         loss_scale: A fixed factor or ``"dynamic"``. With it, call ``optimizer.backward(loss)``.
         backend: ``"auto"``, ``"torch"``, ``"numba"`` or ``"triton"``.
         seed: The seed of the capacity masks and of stochastic rounding.
+        statistics: Record each parameter's gradient, update and weight norms in ``last_step``.
+        skip_spikes: Skip a step whose global gradient norm is more than this many standard
+            deviations above the mean of the recent steps, or is not finite.
 
     Attributes:
         registry: The model's records, showing the rules of this optimizer.
@@ -63,10 +66,12 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
         loss_scale: float | Literal["dynamic"] | None = None,
         backend: str = "auto",
         seed: int = 0,
+        statistics: bool = False,
+        skip_spikes: float | None = None,
     ) -> None:
         registry = registry_of(model)
         require_parameters(registry)
-        options = Options(max_grad_norm, loss_scale, backend, seed)
+        options = Options(max_grad_norm, loss_scale, backend, seed, statistics, skip_spikes)
         self._set_up(registry, decide(registry, default, policies), options)
 
     def _set_up(
@@ -113,7 +118,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
 
     @property
     def last_step(self) -> StepOutcome:
-        """What the latest step did: its ``skipped``, ``grad_norm`` and ``loss_scale``."""
+        """What the latest step did: whether it was skipped and why, and its norms."""
         return self._stepper.last_step
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:

@@ -104,7 +104,9 @@ def test_it_leaves_no_hook_and_counts_for_a_scheduler(recwarn):
     assert model.table.weight.grad is not None and not recwarn
 
 
-@pytest.mark.parametrize("options", [{"max_grad_norm": 1}, {"loss_scale": "dynamic"}])
+@pytest.mark.parametrize(
+    "options", [{"max_grad_norm": 1}, {"loss_scale": "dynamic"}, {"skip_spikes": 6}]
+)
 def test_what_needs_all_gradients_first_is_refused(options):
     model = Tied()
     with pytest.raises(ConfigError, match="ClipNorm"):
