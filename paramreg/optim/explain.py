@@ -214,12 +214,7 @@ def _totals(rows: list[Row]) -> list[str]:
         f"memory: weights {format_bytes(weights)}, masters {format_bytes(masters)}, "
         f"state {format_bytes(state)}, in all {format_bytes(weights + masters + state)}",
     ]
-    if on_host := offloaded_bytes(rows):
+    if on_host := sum(r["master_bytes"] + r["state_bytes"] for r in rows if r.get("offload")):
         device, host = map(format_bytes, (weights + masters + state - on_host, on_host))
         lines.append(f"with offloading, on an accelerator: device {device}, host {host}")
     return lines
-
-
-def offloaded_bytes(rows: list[Row]) -> int:
-    """Return the size of the masters and state that stay on the host, on an accelerator."""
-    return sum(row["master_bytes"] + row["state_bytes"] for row in rows if row.get("offload"))

@@ -69,9 +69,9 @@ class GradientCopies:
                 continue
             (buffer, copies), part = self._queue[-1], source[done : done + room]
             pinned = buffer.view(self._used, len(part), part.dtype)
-            with self._staging.filling(buffer) as stream:
+            with self._staging.filling(buffer):
                 pinned.copy_(part, non_blocking=True)
-                part.record_stream(stream)
+            self._staging.keep_until_copied(part)
             copies.append((target[done : done + room], pinned, adds))
             self._used, done = aligned(self._used + pinned.nbytes), done + room
 

@@ -83,13 +83,17 @@ class Staging:
         return self._copying(self._to_device, buffer)
 
     @contextlib.contextmanager
-    def _copying(self, stream: Any, buffer: PinnedBuffer) -> Iterator[Any]:
+    def _copying(self, stream: Any, buffer: PinnedBuffer) -> Iterator[None]:
         stream.wait_stream(torch.accelerator.current_stream(self.device))
         try:
             with stream:
-                yield stream
+                yield
         finally:
             buffer.copied = stream.record_event()
+
+    def keep_until_copied(self, source: Tensor) -> None:
+        """Stop the allocator from reusing a device tensor's memory while it is being fetched."""
+        source.record_stream(self._to_host)
 
     def finish_sending(self) -> None:
         """Make the device's later work wait for what has been sent. The host does not wait."""

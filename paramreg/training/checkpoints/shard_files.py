@@ -49,7 +49,8 @@ class ShardFiles:
     """This rank's share of one checkpoint. The tensors may change once the constructor returns.
 
     Tensors on a GPU, and small ones, are copied to the host, and ``finish`` writes them. Large ones
-    on a CPU are written at once, so that the system's file cache is their only copy.
+    are written at once if the run trains on a CPU or offloads to it, so that the system's file
+    cache is their only copy.
 
     Args:
         partial: The folder that will become the checkpoint.
@@ -77,9 +78,10 @@ class ShardFiles:
         weights: Getters = {info.name: info.full_value for info in saved}
         sharded = {i.name for i in registry if is_shared and is_sharded(i.param)}
         size = sum(local(t).nbytes for t in (*state.values(), *(i.param for i in saved)))
-        self._copies = is_shared and (
-            size <= COPIED_BYTES or not all(i.param.is_cpu for i in registry)
+        host_is_full = all(i.param.is_cpu for i in registry) or any(
+            i.value.is_offloaded for i in registry
         )
+        self._copies = is_shared and (size <= COPIED_BYTES or not host_is_full)
 
         metadata = file_metadata(registry, frozen.reference)
         if stored_once or sharded:
