@@ -120,7 +120,7 @@ def under_each_strategy(root):
         for offload in False, True:
             trainer = toy_trainer(
                 task,
-                optimizer=pr.AdamW(lr=0.02, offload=offload, **LEAN),
+                optimizer=pr.AdamW(lr=0.02, offload=offload, master="extra8"),
                 precision=precision,
                 train=train | {"steps": 3, "accumulation": 2, "max_grad_norm": 1.0},
                 out=root / f"{name}-{offload}",
@@ -145,11 +145,13 @@ def killed_during_a_save(root):
                 resume=True
             )
 
+    torch.distributed.destroy_process_group()  # each run makes its own
     assert forking.wait_for(forking.fork_ranks(1, fit, "killed", 3)) == -signal.SIGKILL
     assert checkpoints.saved_steps(root / "killed") == [1, 2]
     for name in "killed", "whole":
         assert not forking.wait_for(forking.fork_ranks(1, fit, name))
     assert_identical(weights(root / "killed"), weights(root / "whole"))
+    os._exit(0)
 
 
 @pytest.mark.slow

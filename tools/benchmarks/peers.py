@@ -9,7 +9,10 @@ from pathlib import Path
 
 FOLDER = Path(__file__).resolve().parents[2] / ".venv-peers"
 ORACLES = Path(__file__).resolve().parents[1] / "oracles.txt"
-_BENCHMARK_ONLY = ("fbgemm-gpu-cpu==1.8.0", "bitsandbytes==0.50.2", "torchao==0.18.0")
+_BENCHMARK_ONLY = (
+    *("fbgemm-gpu-cpu==1.8.0", "bitsandbytes==0.50.2", "torchao==0.18.0", "deepspeed==0.19.9"),
+    *("ninja", "py-cpuinfo", "hjson", "msgpack", "einops"),  # DeepSpeed imports these, and pydantic
+)
 MISSING = "not installed; run tools/bench.py --install-peers"
 
 
