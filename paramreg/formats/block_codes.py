@@ -64,10 +64,9 @@ def decode(codes: Int32, bounds: Int32, non_negative: bool) -> Expr:
     level, sign = codes & levels.highest, codes & select(levels.signed, SIGN_BIT, 0)
     magnitude = bits_of(levels.bits_at(level).as_float() - levels.offset)
     magnitude = select(level.equals(0), 0, magnitude)
-    is_infinite = level.equals(levels.highest)
-    general = select(is_infinite, _INFINITY, magnitude) | sign
+    general = select(level.equals(levels.highest), _INFINITY, magnitude) | sign
     if not non_negative:
-        return shortcut(general, magnitude | sign, ~is_infinite).as_decoded()
+        return shortcut(general, magnitude | sign, level < levels.highest).as_decoded()
     level = codes & 255
     fast = select(level.equals(0), 0, levels.bits_at(level))
     return shortcut(general, fast, ~levels.signed, level < 255).as_decoded()
@@ -82,11 +81,13 @@ def encode(value: Expr, noise: Int32, non_negative: bool) -> tuple[Int32, Int32]
     level = (truncated(ops.where(position < last, position, last)) + noise) >> 16
     general = select(magnitude < _TINY, 0, level) | select(value < 0, 128, 0)
 
-    # The conditions of `_extremes` hold here. Only zero has bits that are smaller than its level.
+    # The conditions of `_extremes` hold here, so only zero has bits that are below its position.
     if non_negative:
-        fast = ((truncated(levels.position_of(bits)) + noise) >> 16).clamp_max(bits)
+        fast = (truncated(levels.position_of(bits)) + noise).clamp_max(bits) >> 16
     else:
-        fast = ((truncated(position) + noise) >> 16).clamp_max(magnitude) | ((bits >> 24) & 128)
+        fast = (
+            (truncated(position) + noise).clamp_max(magnitude) | ((bits >> 8) & 128 * _LEVEL)
+        ) >> 16
     return shortcut(general, fast), bounds
 
 
@@ -101,7 +102,7 @@ def _extremes(value: Expr, non_negative: bool) -> tuple[Int32, Int32, Expr]:
     smallest = (magnitude + (SIGN_BIT - _TINY)).block_min() - (SIGN_BIT - _TINY)
     sign = select(value < 0, -1, 0).block_min()
 
-    # In an ordinary block, every value is in range or is a positive zero.
+    # In an ordinary block, every value is a positive zero, or is in range and above 2**-125.
     if non_negative:
         magnitude, fast_largest = bits, (bits ^ SIGN_BIT).block_max() ^ SIGN_BIT  # as unsigned
         sign = shortcut(sign, 0, fast_largest > -1)
@@ -111,7 +112,7 @@ def _extremes(value: Expr, non_negative: bool) -> tuple[Int32, Int32, Expr]:
     non_zero = (magnitude + MAGNITUDE_BITS).block_min() - MAGNITUDE_BITS
     return (
         shortcut(largest, fast_largest, fast_largest < _HUGE),
-        shortcut(smallest, non_zero, non_zero.equals(0) | (non_zero > _TINY - 1)),
+        shortcut(smallest, non_zero, non_zero.equals(0) | (non_zero > 256 * _LEVEL)),
         sign < 0,
     )
 

@@ -13,6 +13,7 @@ HALF_DTYPES = (torch.float16, torch.bfloat16)
 ROUND_TO_NEAREST = constant(0x8000)  # pass this as the noise
 
 SIGN_BIT, MAGNITUDE_BITS = 0x80000000, 0x7FFFFFFF
+_EXPONENT_BITS = 0x7F800000
 _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 _EXPONENT_SHIFT = 112 << 23  # the difference between the exponent biases of float32 and float16
 
@@ -22,7 +23,9 @@ def from_bfloat16(stored: Int32) -> Expr:
 
 
 def to_bfloat16(value: Expr, noise: Int32) -> Int32:
-    return _keeping_nan(value, (bits_of(value) + noise) >> 16)
+    """Return the bits of a piece of state. Denormal numbers become zero."""
+    bits = select((bits_of(value) & _EXPONENT_BITS).equals(0), 0, bits_of(value))
+    return _keeping_nan(value, (bits + noise) >> 16)
 
 
 def from_half(param: Int32, extra: Int32 | None, dtype: torch.dtype, extra_bits: int) -> Expr:
@@ -34,8 +37,9 @@ def from_half(param: Int32, extra: Int32 | None, dtype: torch.dtype, extra_bits:
     magnitude = param & 0x7FFF
     bits = (param if dtype == torch.bfloat16 else magnitude) << spare_bits
     if extra is not None:
-        uses_extra = (magnitude > 0) & (magnitude < infinity)
-        bits += select(uses_extra, extra << (spare_bits - extra_bits), 0)
+        unsigned, limit = bits & MAGNITUDE_BITS, infinity << spare_bits
+        added = select(unsigned.equals(0), 0, extra << (spare_bits - extra_bits))
+        bits += shortcut(select(unsigned < limit, added, 0), added, unsigned < limit)
     if dtype == torch.float16:
         smallest = _SMALLEST_NORMAL_FLOAT16
         denormal = bits_of((bits + bits_of(smallest)).as_float() - smallest)

@@ -79,7 +79,8 @@ class StateFormat:
         self, value: Expr, noise: Int32, dtype: torch.dtype, non_negative: bool = False
     ) -> Sequence[Expr]:
         """Return what to store in each part, for a value that was computed in ``dtype``."""
-        return (_flushed(value, dtype),)
+        # Moments that decayed into denormal numbers would slow every step down.
+        return (ops.where(abs(value) < torch.finfo(dtype).tiny, 0, value),)
 
     def problem_with(self, key: str, saved: Mapping[str, Any]) -> str | None:
         """Say what is wrong with the other parts of the saved state ``key``, if anything is."""
@@ -99,7 +100,7 @@ class _BFloat16(StateFormat):
     def encode(
         self, value: Expr, noise: Int32, dtype: torch.dtype, non_negative: bool = False
     ) -> Sequence[Expr]:
-        return (halves.to_bfloat16(_flushed(value, dtype), noise).node,)
+        return (halves.to_bfloat16(value, noise).node,)
 
 
 class _BlockCodes(StateFormat):
@@ -150,8 +151,3 @@ def state_format_of(stored: Tensor) -> StateFormat:
 def possible_state_keys(key: str) -> set[str]:
     """Return every key that the state ``key`` uses in any format."""
     return {name for each in STATE_FORMATS.values() for name in each.keys(key)}
-
-
-def _flushed(value: Expr, dtype: torch.dtype) -> Expr:
-    """Replace denormal numbers by zero. Moments that decay into them would slow every step down."""
-    return ops.where(abs(value) < torch.finfo(dtype).tiny, 0, value)

@@ -31,6 +31,11 @@ class Target(NamedTuple):
         return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
     @property
+    def uses_avx2(self) -> bool:
+        """Whether AVX2 is its widest kind of vector. It has no mask registers, so choices cost."""
+        return self.lanes == 8
+
+    @property
     def converts_float16(self) -> bool:
         """If it does not, LLVM's own conversions would call a library that is not linked."""
         return self.has("f16c", "fp-armv8")

@@ -11,7 +11,7 @@ class DenseWriter(KernelWriter):
 
     def visit_rows(self, start: Value, stop: Value) -> None:
         task, kernel, emit = self.task, self.kernel, self.task.emit
-        path, count = VectorPath(task, self.lanes, prefetch=True), emit.sub(stop, start)
+        path, count = VectorPath(task, self.target, prefetch=True), emit.sub(stop, start)
         levels = {node.per for node in kernel.nodes} | {buffer.per for buffer in self.buffers}
         if not kernel.by_rows:
             task.move_to(ZERO, start)

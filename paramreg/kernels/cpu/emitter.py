@@ -84,14 +84,14 @@ class Emitter(ir.IRBuilder):
         self.store(combine(self.load(variable), operand), variable)
 
     @contextlib.contextmanager
-    def while_(self, condition: Callable[[], Value], hints: Hints = ()) -> Iterator[Any]:
-        """Repeat the body while ``condition()`` holds. Yields the block that follows the loop."""
+    def while_(self, condition: Callable[[], Value], hints: Hints = ()) -> Iterator[None]:
+        """Repeat the body while ``condition()`` holds."""
         test, body, end = (self.append_basic_block() for _ in range(3))
         self.branch(test)
         self.position_at_end(test)
         self.cbranch(condition(), body, end)
         self.position_at_end(body)
-        yield end
+        yield
         repeat = self.branch(test)
         if hints:
             entries = [[f"llvm.loop.{name}", INT32(value)] for name, value in hints]
@@ -107,12 +107,6 @@ class Emitter(ir.IRBuilder):
             yield (current := self.load(counter))
             self.store(self.add(current, INT64(step), flags=["nsw"]), counter)
 
-    def leave_unless(self, condition: Value, end: Any) -> None:
-        """Jump to the block ``end`` if the condition fails, which it is expected to do rarely."""
-        rest = self.append_basic_block()
-        self.cbranch(condition, rest, end).set_weights([1000, 1])
-        self.position_at_end(rest)
-
     def less(self, a: Value, b: Value) -> Value:
         return self.icmp_signed("<", a, b)
 
@@ -121,6 +115,9 @@ class Emitter(ir.IRBuilder):
 
     def maximum(self, a: Value, b: Value) -> Value:
         return self.select(self.less(a, b), b, a)
+
+    def unsigned_maximum(self, a: Value, b: Value) -> Value:
+        return self.select(self.icmp_unsigned("<", a, b), b, a)
 
     def combiner_of(self, block_reduction: Expr) -> Callable[[Value, Value], Value]:
         return self.minimum if block_reduction.op == "block_min" else self.maximum
@@ -163,6 +160,22 @@ class Emitter(ir.IRBuilder):
         while (count := vector.type.count) > lanes:
             vector = combine(*(self.shuffled(vector, range(odd, count, 2)) for odd in (0, 1)))
         return vector
+
+    def fold_each(self, joined: Value, combine: Callable[..., Value], lanes: int) -> Value:
+        """Reduce each run of ``lanes`` lanes to one lane. The runs must come in fours.
+
+        Shuffles are cheapest within 128 bits, so four runs are first folded into each such part.
+        """
+        runs = joined.type.count // lanes
+        for _ in range(2):
+            starts = range(0, joined.type.count, 2 * lanes)
+            parts = [start + part for start in starts for part in range(0, lanes, 4)]
+            even = [part + lane for part in parts for lane in (0, 2, lanes, lanes + 2)]
+            joined = combine(*(self.shuffled(joined, (i + odd for i in even)) for odd in (0, 1)))
+        while joined.type.count > runs:
+            even = [lane for lane in range(joined.type.count) if lane % 8 < 4]
+            joined = combine(*(self.shuffled(joined, (i + odd for i in even)) for odd in (0, 4)))
+        return joined
 
     def all_lanes(self, condition: Value) -> Value:
         return self.call_named(f"llvm.vector.reduce.and.{_type_suffix(condition)}", BOOL, condition)

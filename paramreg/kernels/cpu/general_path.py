@@ -100,7 +100,7 @@ class _Run:
         with self.loop(phases.early, hints) as (values, at):
             needed = [*int_stores.values(), *kernel.totals.values(), *kernel.column_sums.values()]
             needed += [node.args[0] for node in phases.reductions]
-            kept = phases.to_keep(needed, lambda node: values[node].type == task.float_type)
+            kept = phases.to_keep(needed)
             self._keep([node for node in kept if node not in self._kept], values, at)
             for buffer in (buffer for buffer in stores if buffer not in int_stores):
                 task.store(buffer, values[stores[buffer]], at)

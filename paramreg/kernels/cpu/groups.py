@@ -2,28 +2,37 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 from llvmlite import ir
 
-from paramreg.kernels.cpu.emitter import AS_WRITTEN, FLOAT64, INT32, INT64, ZERO, Value
+from paramreg.kernels.cpu.emitter import (
+    AS_WRITTEN,
+    FLOAT64,
+    INT32,
+    ZERO,
+    Emitter,
+    Value,
+    identity_of,
+)
 from paramreg.kernels.cpu.lanes import Lanes
+from paramreg.kernels.cpu.loops import Outputs
 from paramreg.kernels.cpu.task import Task, Values
-from paramreg.kernels.kernel import Buffer, Kernel
-from paramreg.rules.expression import Expr, Per
+from paramreg.kernels.kernel import Buffer, Kernel, Total
+from paramreg.rules.expression import Expr
+
+_SIGN_BIT = -(2**31)
 
 # Returns both vectors of a node that the caller supplies, or None for any other node.
 Supplier = Callable[[Expr], Sequence[Value] | None]
 
 
 class GroupLoop:
-    """A loop over the whole groups among ``count`` elements of the current row.
+    """A loop over ``count`` elements of the current row, which must be whole groups.
 
     Attributes:
         offset: In the loop, the position of the current group among those elements.
         at: In the loop, its position in the row.
-        done: After the loop, the number of elements in the groups that ran to their end.
     """
 
     def __init__(
@@ -36,22 +45,14 @@ class GroupLoop:
 
     @contextlib.contextmanager
     def body(self, supply: Supplier = lambda node: None) -> Iterator[None]:
-        emit, group = self._emit, INT64(self._lanes.group)
-        self._supply, counter, progressions = supply, emit.variable(ZERO), self._progressions()
-
-        def fits() -> Value:
-            return emit.icmp_signed("<=", emit.add(emit.load(counter), group), self._count)
-
-        with emit.while_(fits, AS_WRITTEN) as self._end:
-            self.offset = emit.load(counter)
+        emit, self._supply, progressions = self._emit, supply, self._progressions()
+        with emit.for_(ZERO, self._count, self._lanes.group, AS_WRITTEN) as self.offset:
             self.at = emit.add(self._start, self.offset)
             for node, (variable, to_second, to_next) in progressions.items():
                 first = emit.load(variable)
                 self._inputs[node] = first, emit.add(first, to_second)
                 emit.store(emit.add(first, to_next), variable)
             yield
-            emit.store(emit.add(self.offset, group, flags=["nsw"]), counter)
-        self.done = emit.load(counter)
 
     def _progressions(self) -> dict[Expr, tuple[Value, Value, Value]]:
         """Find the values of the form ``a * index + b``, which the loop advances by additions.
@@ -100,34 +101,65 @@ class GroupLoop:
         if node.op == "load":
             stored = self._lanes.load(node.label, self._pointer(node.label))
             return [task.widened(node.label, vector) for vector in stored]
+        if self._lanes.target.uses_avx2 and _is_zero_where_zero(node):
+            # vpsignd does this in one instruction, but LLVM never chooses it.
+            pairs = zip(*map(self.value_of, (node.args[2], node.args[0].args[0])), strict=True)
+            return [self._emit.call_named("llvm.x86.avx2.psign.d", x.type, x, y) for x, y in pairs]
         return None
 
     def _pointer(self, buffer: Buffer) -> Value:
         return self._emit.at(self._task.pointers[buffer], self.at)
 
-    def leave_unless(self, conditions: Iterable[Expr]) -> None:
-        """End the loop, without counting this group as done, if a condition fails in any lane."""
-        emit = self._emit
-        if masks := [mask for condition in conditions for mask in self.value_of(condition)]:
-            emit.leave_unless(emit.all_lanes(functools.reduce(emit.and_, masks)), self._end)
-
-    def write(self) -> None:
-        """Store the group's elements, and add them to the totals and the column sums."""
-        task, emit, kernel, lanes = self._task, self._emit, self._kernel, self._lanes
-        values: dict[Any, list[Value]] = {
-            target: self.value_of(node) for target, node in element_outputs(kernel).items()
-        }
-        for total in kernel.totals:
-            for vector in values.pop(total):
-                task.add_to_total(total, vector)
-        for buffer in kernel.column_sums:
-            pairs = zip(lanes.load(buffer, self._pointer(buffer)), values[buffer], strict=True)
-            values[buffer] = [emit.fadd(old, emit.converted(new, FLOAT64)) for old, new in pairs]
-        for buffer, vectors in values.items():
-            lanes.store(buffer, self._pointer(buffer), vectors)
+    def write(self, outputs: Outputs) -> None:
+        """Store the group's elements, or add them to a total or to column sums."""
+        task, emit, lanes = self._task, self._emit, self._lanes
+        for target, vectors in [(key, self.value_of(node)) for key, node in outputs.items()]:
+            if isinstance(target, Total):
+                for vector in vectors:
+                    task.add_to_total(target, vector)
+                continue
+            if target in self._kernel.column_sums:
+                pairs = zip(lanes.load(target, self._pointer(target)), vectors, strict=True)
+                vectors = [emit.fadd(old, emit.converted(new, FLOAT64)) for old, new in pairs]
+            lanes.store(target, self._pointer(target), vectors)
 
 
-def element_outputs(kernel: Kernel) -> dict[Any, Expr]:
-    """Return what each element stores or adds to a sum, by ``Buffer`` or ``Total``."""
-    stores = {buffer: node for buffer, node in kernel.stores.items() if buffer.per == Per.ELEMENT}
-    return {**stores, **kernel.totals, **kernel.column_sums}
+class Extreme:
+    """The running minimum or maximum, in each lane, of a block reduction's argument."""
+
+    def __init__(self, emit: Emitter, reduction: Expr, lanes: int) -> None:
+        self._emit, (self._term,), first = emit, reduction.args, identity_of(reduction)
+        self._combine = emit.combiner_of(reduction)
+        # Formats flip the sign bit to compare as unsigned, which the processor can do directly.
+        is_flipped = self._term.op == "int_xor" and _is_constant(self._term.args[1], _SIGN_BIT)
+        self._is_unsigned = is_flipped and reduction.op == "block_max"
+        if self._is_unsigned:
+            self._term, self._combine, first = self._term.args[0], emit.unsigned_maximum, INT32(0)
+        self._running = emit.variable(emit.broadcast(first, lanes))
+
+    def include(self, loop: GroupLoop) -> None:
+        self._emit.update(self._running, self._combine, self._combine(*loop.value_of(self._term)))
+
+    def by_lane(self) -> Value:
+        found = self._emit.load(self._running)
+        return self._emit.xor(found, found.type(_SIGN_BIT)) if self._is_unsigned else found
+
+
+def _is_zero_where_zero(node: Expr) -> bool:
+    """Return whether this is ``0 if x == 0 else y`` for integers, with an ``x`` of at least 0."""
+    if node.op != "where" or node.args[0].op != "eq" or not _is_constant(node.args[1], 0):
+        return False
+    tested, other = node.args[0].args
+    return _is_constant(other, 0) and _is_non_negative(tested)
+
+
+def _is_non_negative(node: Expr) -> bool:
+    if node.op == "int_and":
+        return any(map(_is_non_negative, node.args))
+    if node.op == "where":
+        return all(map(_is_non_negative, node.args[1:]))
+    return node.op == "int_constant" and node.label >= 0
+
+
+def _is_constant(node: Expr, value: int) -> bool:
+    return node.op == "int_constant" and node.label == value

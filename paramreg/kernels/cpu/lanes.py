@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from paramreg.kernels.cpu.emitter import INT32, Emitter, Value, llvm_type
+from paramreg.kernels.cpu.compiler import Target
+from paramreg.kernels.cpu.emitter import INT16, INT32, Emitter, Value, llvm_type
 from paramreg.kernels.kernel import Buffer, Kernel
 from paramreg.rules.expression import Per
 
@@ -21,8 +22,9 @@ class Lanes:
         group: The number of elements in a group.
     """
 
-    def __init__(self, emit: Emitter, kernel: Kernel, count: int) -> None:
-        self._emit, self.count, self.group = emit, count, 2 * count
+    def __init__(self, emit: Emitter, kernel: Kernel, target: Target) -> None:
+        self._emit, self.target = emit, target
+        self.count, self.group = target.lanes, 2 * target.lanes
         accessed = [buffer for buffer in (*kernel.buffers, *kernel.stores) if buffer.per != Per.ROW]
         sizes = [b.item_bytes for b in accessed if b.per in (Per.ELEMENT, Per.COLUMN)]
         self._in_pairs = 2 * sum(size < 4 for size in sizes) > len(sizes) and not any(
@@ -40,18 +42,25 @@ class Lanes:
         emit, bits = self._emit, 8 * buffer.item_bytes
         if self._in_pairs and bits < 32:
             pairs = emit.load_vector(pointer, ir.IntType(2 * bits), self.count)
-            pairs = emit.zext(pairs, ir.VectorType(INT32, self.count))
-            at_top = (emit.shl(pairs, pairs.type(32 - bits * n)) for n in (1, 2))
-            return [emit.ashr(each, pairs.type(32 - bits)) for each in at_top]
+            pairs = emit.converted(pairs, INT32)
+            above = pairs.type(32 - bits)
+            return [emit.ashr(emit.shl(pairs, above), above), emit.ashr(pairs, pairs.type(bits))]
         group = emit.load_vector(pointer, llvm_type(buffer.dtype), self.group)
         return [emit.shuffled(group, self.positions(vector)) for vector in (0, 1)]
 
     def store(self, buffer: Buffer, pointer: Value, vectors: Sequence[Value]) -> None:
         emit, bits, (first, second) = self._emit, 8 * buffer.item_bytes, vectors
+        if self._in_pairs and bits == 8 and self.target.uses_avx2:
+            # AVX2 cannot narrow lanes, but its byte shuffles also absorb the shifts before them.
+            size = 4 * self.count
+            first, second = (emit.bitcast(x, ir.VectorType(ir.IntType(8), size)) for x in vectors)
+            lowest = (at + vector for at in range(0, size, 4) for vector in (0, size))
+            emit.store_vector(emit.shuffled(first, lowest, second), pointer)
+            return
         if self._in_pairs and bits < 32:
-            low = emit.and_(first, first.type(2**bits - 1))
-            pairs = emit.or_(low, emit.shl(second, second.type(bits)))
-            emit.store_vector(emit.converted(pairs, ir.IntType(2 * bits)), pointer)
+            pairs = emit.or_(emit.and_(first, first.type(0xFFFF)), emit.shl(second, first.type(16)))
+            group = emit.bitcast(pairs, ir.VectorType(INT16, self.group))
+            emit.store_vector(emit.converted(group, llvm_type(buffer.dtype)), pointer)
             return
         order = [*self.positions(0), *self.positions(1)]
         group = emit.shuffled(first, map(order.index, range(self.group)), second)

@@ -4,12 +4,13 @@ An 8-bit code cannot be computed until the bounds of its block are known. So a f
 the new values and keeps them on the stack, and a second loop encodes them.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from paramreg.kernels.kernel import BLOCK_REDUCTIONS, Buffer, Kernel
-from paramreg.rules.expression import ROW_REDUCTIONS, Expr, Per, in_order
+from paramreg.rules.expression import CONDITIONS, ROW_REDUCTIONS, Expr, Per, in_order
 
 VARIES_WITHIN_BLOCK = (Per.ELEMENT, Per.COLUMN)
+_GIVES_INTEGER = ("index", "tensor_int", "bits", "to_int", "to_float16", *BLOCK_REDUCTIONS)
 
 
 def has_blocks(nodes: Iterable[Expr]) -> bool:
@@ -38,7 +39,7 @@ class Phases:
     def stores_at(self, per: Per) -> dict[Buffer, Expr]:
         return {buffer: node for buffer, node in self._kernel.stores.items() if buffer.per == per}
 
-    def to_keep(self, needed: Iterable[Expr], is_float: Callable[[Expr], bool]) -> list[Expr]:
+    def to_keep(self, needed: Iterable[Expr]) -> list[Expr]:
         """Return the early values to keep on the stack, so that later loops can compute ``needed``.
 
         These are the last floats on the way there. Integer arithmetic on their bits is cheap, so
@@ -53,7 +54,7 @@ class Phases:
             seen.add(node)
             if node.op == "load":
                 kept.extend([node] * (node.label in self._kernel.stores))
-            elif node not in self.late and is_float(node) and not _is_cheap(node):
+            elif node not in self.late and is_float(node) and not _is_masking(node):
                 kept.append(node)
             else:
                 for argument in node.args:
@@ -64,6 +65,19 @@ class Phases:
         return kept
 
 
-def _is_cheap(node: Expr) -> bool:
+def is_float(node: Expr) -> bool:
+    if node.op == "where":
+        return is_float(node.args[1])
+    if node.op == "load":
+        return not node.label.holds_ints
+    return not (node.op.startswith("int_") or node.op in (*_GIVES_INTEGER, *CONDITIONS))
+
+
+def is_cheap(node: Expr) -> bool:
+    """Return whether computing the node again costs about as much as keeping it on the stack."""
+    return node.op in ("load", "index", "bits", "abs") or node.op.startswith("int_")
+
+
+def _is_masking(node: Expr) -> bool:
     """Return whether the node only takes a magnitude, or replaces some values by a constant."""
     return node.op == "abs" or (node.op == "where" and node.args[1].op == "constant")

@@ -61,7 +61,7 @@ class TouchedRowsWriter(KernelWriter):
         task, kernel = self.task, self.kernel
         self.update_row_values()
         if has_blocks(kernel.nodes) and not self.fixed_width:
-            VectorPath(task, self.lanes, prefetch=False).update(task.width, rows=INT64(1))
+            VectorPath(task, self.target, prefetch=False).update(task.width, rows=INT64(1))
             return
         # Short rows are faster in the general path, whose loops unroll and stay in registers.
         is_narrow = any(buffer.holds_ints for buffer in self.buffers)

@@ -1,8 +1,8 @@
 """The vector path: explicit vectors that run ``Kernel.fast`` on ordinary blocks.
 
-Nothing is stored until the fast kernel's conditions are known to hold. Where they fail, and for
-elements that do not fill a group, the general path takes over. The vectors are plain LLVM IR with
-no instruction of any one processor, so the same code compiles for every target.
+Nothing is stored in a block until the fast kernel's conditions are known to hold throughout it.
+Where they fail, and for elements that do not fill a group, the general path takes over. The vectors
+are plain LLVM IR, which compiles for every target. ``loops`` divides the work on each block.
 
 A kernel with 8-bit state works on a *span* of consecutive blocks at a time. The arithmetic on their
 bounds is a long chain, so it is done once for the whole span, with one block in each lane.
@@ -13,6 +13,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from paramreg.kernels.cpu.compiler import Target
 from paramreg.kernels.cpu.emitter import (
     AS_WRITTEN,
     BOOL,
@@ -21,18 +22,19 @@ from paramreg.kernels.cpu.emitter import (
     INT64,
     ZERO,
     Value,
-    identity_of,
     scalar_type,
 )
 from paramreg.kernels.cpu.general_path import update_elements
-from paramreg.kernels.cpu.groups import GroupLoop, element_outputs
+from paramreg.kernels.cpu.groups import Extreme, GroupLoop
 from paramreg.kernels.cpu.lanes import Lanes
-from paramreg.kernels.cpu.phases import Phases, has_blocks
+from paramreg.kernels.cpu.loops import EarlyLoop, plan_loops
+from paramreg.kernels.cpu.phases import VARIES_WITHIN_BLOCK, Phases, has_blocks, is_float
 from paramreg.kernels.cpu.task import Task, Values
 from paramreg.kernels.kernel import BLOCK
-from paramreg.rules.expression import Expr, Per
+from paramreg.rules.expression import CONDITIONS, Expr, Per
 
 _BLOCKS_PER_SPAN = 8
+_PADDING = 80  # elements
 _BYTES_AHEAD = 2304  # not a multiple of the page size, or the lines would compete for a cache set
 
 
@@ -49,14 +51,15 @@ class VectorPath:
     """Writes the loops that update consecutive rows, starting at the task's current row.
 
     Args:
-        lanes: The number of float32 lanes in the processor's vectors.
         prefetch: Whether the memory that follows these rows will be needed next.
     """
 
-    def __init__(self, task: Task, lanes: int, prefetch: bool) -> None:
+    def __init__(self, task: Task, target: Target, prefetch: bool) -> None:
         self._task, self._emit, self._prefetches = task, task.emit, prefetch
         self._kernel = kernel = task.kernel.fast or task.kernel
-        self._lanes, self._phases = Lanes(task.emit, kernel, lanes), Phases(kernel)
+        self._lanes, self._phases = Lanes(task.emit, kernel, target), Phases(kernel)
+        self._loops, self._last_loops = plan_loops(kernel)
+        self._has_blocks = has_blocks(task.kernel.nodes)
         self._of_span: Values = {}  # vectors with a lane for each block of the span
         self._of_blocks: Values = {}  # the same values, in arrays on the stack
         self._kept: Values = {}  # arrays on the stack, with a value for each element of the span
@@ -64,7 +67,7 @@ class VectorPath:
     def update(self, width: Value, rows: Value) -> None:
         """Update this many rows. If there are several, the kernel must have no row-level values."""
         emit = self._emit
-        if not has_blocks(self._task.kernel.nodes):
+        if not self._has_blocks:
             self._update_without_blocks(emit.mul(width, rows))
             return
         blocks = emit.mul(rows, emit.ceil_div(width, BLOCK))
@@ -72,118 +75,130 @@ class VectorPath:
         with emit.for_(ZERO, blocks, _BLOCKS_PER_SPAN, AS_WRITTEN) as first:
             count = emit.minimum(emit.sub(blocks, first), INT64(_BLOCKS_PER_SPAN))
             self._learn_of_span(self._phases.early, first, count)
-            if self._phases.reductions:
-                is_ordinary = self._compute_span(walks[0], first, count)
-                self._encode_span(walks[1], first, count, is_ordinary)
-            else:
-                self._update_span(walks[0], first, count)
+            is_ordinary = self._compute_span(walks[0], first, count)
+            with walks[1].over(first, count) as block:
+                self._finish(block, emit.less(INT32(0), emit.item(is_ordinary, block.in_span)))
 
     def _update_without_blocks(self, length: Value) -> None:
+        """Without 8-bit state, a block may be any run of elements. The remainder is a block too."""
         emit, position = self._emit, self._emit.variable(ZERO)
-        # Where the general path gets only a tensor's last elements, vectorising it is wasted time.
-        hints = () if self._kernel.requires or self._kernel.by_rows else AS_WRITTEN
         with emit.while_(lambda: emit.less(emit.load(position), length), AS_WRITTEN):
             start = emit.load(position)
-            start = emit.add(start, self._update_while_ordinary(start, emit.sub(length, start)))
-            count = emit.minimum(emit.sub(length, start), INT64(BLOCK))
-            with emit.if_then(emit.less(ZERO, count), likely=False):
-                update_elements(self._task, start, count, ZERO, hints)
+            left = emit.sub(length, start)
+            left = emit.minimum(left, INT64(BLOCK)) if self._loops else left
+            in_groups = self._in_whole_groups(left)
+            count = emit.select(emit.less(ZERO, in_groups), in_groups, left)
+            block = _Block(start, count, ZERO, ZERO)
+            self._finish(block, self._compute(block, {}))
             emit.store(emit.add(start, count), position)
 
-    def _update_span(self, walk: "_BlockWalk", first: Value, count: Value) -> None:
-        """Update a span in one loop, for a kernel that decodes 8-bit state but stores none."""
-        emit = self._emit
-        with walk.over(first, count) as block:
-            done = self._update_while_ordinary(block.start, block.count, block)
-            with emit.if_then(emit.less(done, block.count), likely=False):
-                rest = emit.add(block.start, done), emit.sub(block.count, done)
-                update_elements(self._task, *rest, block.number)
-
-    def _update_while_ordinary(
-        self, start: Value, count: Value, block: _Block | None = None
-    ) -> Value:
-        """Update whole groups until one fails a condition. Return how many elements are done."""
-        with self._each_group(start, count, block) as loop:
-            self._prefetch(loop.at)
-            loop.leave_unless(self._kernel.requires)
-            loop.write()
-        return loop.done
+    def _in_whole_groups(self, count: Value) -> Value:
+        return self._emit.and_(count, INT64(-self._lanes.group))
 
     def _compute_span(self, walk: "_BlockWalk", first: Value, count: Value) -> Value:
         """Compute a span's new values and bounds. Return an array of which blocks are ordinary."""
-        emit, phases, lanes = self._emit, self._phases, self._lanes.count
-        by_lane = {n: emit.stack_array(INT32, _BLOCKS_PER_SPAN * lanes) for n in phases.reductions}
+        emit, phases, size = self._emit, self._phases, _BLOCKS_PER_SPAN * self._lanes.count
+        by_lane = {node: emit.stack_array(INT32, size) for node in phases.reductions}
         is_ordinary = emit.stack_array(INT32, _BLOCKS_PER_SPAN)
         with walk.over(first, count) as block:
-            running = {n: emit.variable(emit.broadcast(identity_of(n), lanes)) for n in by_lane}
-            with self._each_group(block.start, block.count, block) as loop:
-                self._prefetch(loop.at)
-                loop.leave_unless(node for node in self._kernel.requires if node not in phases.late)
-                for node, variable in running.items():
-                    combine = emit.combiner_of(node)
-                    emit.update(variable, combine, combine(*loop.value_of(node.args[0])))
-                self._keep_for_encoding(loop, block)
-            for node, variable in running.items():
-                place = emit.at(by_lane[node], emit.mul(block.in_span, INT64(lanes)))
-                emit.store_vector(emit.load(variable), place)
-            is_whole = emit.icmp_signed("==", loop.done, block.count)
-            emit.store(emit.zext(is_whole, INT32), emit.at(is_ordinary, block.in_span))
+            verdict = emit.zext(self._compute(block, by_lane), INT32)
+            emit.store(verdict, emit.at(is_ordinary, block.in_span))
 
         for node, array in by_lane.items():
-            partial = emit.load_vector(array, INT32, _BLOCKS_PER_SPAN * lanes)
-            self._of_span[node] = emit.fold_lanes(partial, emit.combiner_of(node), _BLOCKS_PER_SPAN)
+            partial = emit.load_vector(array, INT32, size)
+            self._of_span[node] = emit.fold_each(partial, emit.combiner_of(node), self._lanes.count)
         self._learn_of_span(phases.late, first, count)
         verdicts = emit.load_vector(is_ordinary, INT32, _BLOCKS_PER_SPAN)
-        for condition in (node for node in self._kernel.requires if node in phases.late):
+        for condition in (node for node in self._kernel.requires if node.per == Per.BLOCK):
             verdicts = emit.select(self._of_span[condition], verdicts, verdicts.type(0))
         emit.store_vector(verdicts, is_ordinary)
         return is_ordinary
 
-    def _encode_span(
-        self, walk: "_BlockWalk", first: Value, count: Value, is_ordinary: Value
+    def _compute(self, block: _Block, by_lane: Values) -> Value:
+        """Run the early loops on a block. Return whether all of its elements are ordinary.
+
+        Each reduction leaves a vector of partial results in its array in ``by_lane``.
+        """
+        emit = self._emit
+        is_whole = emit.icmp_signed("==", self._in_whole_groups(block.count), block.count)
+        passed = emit.variable(emit.broadcast(emit.sext(is_whole, INT32), self._lanes.count))
+        with emit.if_then(is_whole, likely=True):
+            for number, early in enumerate(self._loops):
+                self._run_early_loop(early, number, block, passed, by_lane)
+        lanes = emit.load(passed)
+        return emit.all_lanes(emit.less(lanes, lanes.type(0)))
+
+    def _run_early_loop(
+        self, early: EarlyLoop, number: int, block: _Block, passed: Value, by_lane: Values
     ) -> None:
-        """Store the ordinary blocks of a span, and update the others from the start."""
-        task, emit = self._task, self._emit
-        with walk.over(first, count) as block:
-            verdict = emit.less(INT32(0), emit.item(is_ordinary, block.in_span))
-            with emit.if_else(verdict, likely=True) as (ordinary, otherwise):
-                with ordinary:
-                    for buffer, node in self._phases.stores_at(Per.BLOCK).items():
-                        task.store(buffer, self._of_block(node, block), block.number)
-                    with self._each_group(block.start, block.count, block) as loop:
-                        loop.write()
-                with otherwise:
-                    update_elements(task, block.start, block.count, block.number)
+        """Write one loop. It clears the lanes of ``passed`` in which a condition fails."""
+        emit, lanes = self._emit, self._lanes.count
+        # To check a limit on integers, it is cheapest to compare only their maximum with it.
+        maxima = {c: Expr("block_max", c.args[0]) for c in early.conditions if _is_limit(c)}
+        running = {
+            node: Extreme(emit, node, lanes) for node in (*early.reductions, *maxima.values())
+        }
+        with self._each_group(block, number) as loop:
+            for condition in (node for node in early.conditions if node not in maxima):
+                holds = emit.and_(*loop.value_of(condition))
+                emit.update(passed, emit.and_, emit.converted(holds, INT32))
+            for extreme in running.values():
+                extreme.include(loop)
+            for node in early.kept:
+                self._keep(node, loop, block)
+        for condition, maximum in maxima.items():
+            limit = emit.broadcast(self._of_block(condition.args[1], block), lanes)
+            holds = emit.less(running[maximum].by_lane(), limit)
+            emit.update(passed, emit.and_, emit.converted(holds, INT32))
+        for node in early.reductions:
+            place = emit.at(by_lane[node], emit.mul(block.in_span, INT64(lanes)))
+            emit.store_vector(running[node].by_lane(), place)
+
+    def _finish(self, block: _Block, is_ordinary: Value) -> None:
+        """Store an ordinary block's results, or update any other block from the start."""
+        task, kernel = self._task, self._kernel
+        with self._emit.if_else(is_ordinary, likely=True) as (ordinary, otherwise):
+            with ordinary:
+                for buffer, node in self._phases.stores_at(Per.BLOCK).items():
+                    task.store(buffer, self._of_block(node, block), block.number)
+                for number, outputs in enumerate(self._last_loops, len(self._loops)):
+                    with self._each_group(block, number) as loop:
+                        loop.write(outputs)
+            with otherwise:
+                # Where it gets only a tensor's last few elements, vectorising it is wasted time.
+                hints = () if kernel.requires or kernel.by_rows else AS_WRITTEN
+                update_elements(task, block.start, block.count, block.number, hints)
 
     @contextlib.contextmanager
-    def _each_group(self, start: Value, count: Value, block: _Block | None) -> Iterator[GroupLoop]:
-        loop = GroupLoop(self._task, self._kernel, self._lanes, start, count)
+    def _each_group(self, block: _Block, number: int) -> Iterator[GroupLoop]:
+        loop = GroupLoop(self._task, self._kernel, self._lanes, block.start, block.count)
+        if self._loops:
+            self._prefetch(block.start, BLOCK, number)
         with loop.body(functools.partial(self._from_stack, loop, block)):
+            if not self._loops:  # so this one loop runs over any number of elements
+                self._prefetch(loop.at, self._lanes.group, number)
             yield loop
 
-    def _from_stack(
-        self, loop: GroupLoop, block: _Block | None, node: Expr
-    ) -> Sequence[Value] | None:
+    def _from_stack(self, loop: GroupLoop, block: _Block, node: Expr) -> Sequence[Value] | None:
         emit, lanes = self._emit, self._lanes.count
-        if block is not None and node in self._kept:
-            places = self._places_of_kept(node, loop, block)
-            return [emit.load_vector(at, self._kept[node].allocated_type, lanes) for at in places]
+        if node in self._kept:
+            kind, places = self._kept[node].allocated_type, self._places_of_kept(node, loop, block)
+            vectors = [emit.load_vector(place, kind, lanes) for place in places]
+            return [emit.less(v, v.type(0)) for v in vectors] if node.op in CONDITIONS else vectors
         # A choice between constants is made again, so that LLVM knows which bits it can have.
         is_choice = node.op == "where" and all(x.op == "int_constant" for x in node.args[1:])
-        if block is not None and node.per == Per.BLOCK and not is_choice:
+        if node.per == Per.BLOCK and not is_choice:
             return [emit.broadcast(self._of_block(node, block), lanes)] * 2
         return None
 
-    def _keep_for_encoding(self, loop: GroupLoop, block: _Block) -> None:
-        emit, float_type = self._emit, self._task.float_type
-        nodes = self._phases.to_keep(
-            element_outputs(self._kernel).values(),
-            is_float=lambda node: scalar_type(loop.value_of(node)[0]) == float_type,
-        )
-        for node, vectors in [(node, loop.value_of(node)) for node in nodes]:
-            self._kept[node] = emit.stack_array(scalar_type(vectors[0]), _BLOCKS_PER_SPAN * BLOCK)
-            for vector, place in zip(vectors, self._places_of_kept(node, loop, block), strict=True):
-                emit.store_vector(vector, place)
+    def _keep(self, node: Expr, loop: GroupLoop, block: _Block) -> None:
+        emit, vectors = self._emit, loop.value_of(node)
+        kind = INT32 if node.op in CONDITIONS else scalar_type(vectors[0])
+        blocks = _BLOCKS_PER_SPAN if self._has_blocks else 1
+        # Arrays that are a whole number of pages apart would compete for the same cache sets.
+        self._kept[node] = emit.stack_array(kind, blocks * BLOCK + _PADDING)
+        for vector, place in zip(vectors, self._places_of_kept(node, loop, block), strict=True):
+            emit.store_vector(emit.converted(vector, kind), place)
 
     def _places_of_kept(self, node: Expr, loop: GroupLoop, block: _Block) -> list[Value]:
         emit = self._emit
@@ -213,17 +228,29 @@ class VectorPath:
             emit.store_vector(vector, self._of_blocks[node])
 
     def _of_block(self, node: Expr, block: _Block) -> Value:
+        if node in self._task.known:
+            return self._task.known[node]
         stored = self._emit.item(self._of_blocks[node], block.in_span)
         return self._emit.converted(stored, scalar_type(self._of_span[node]))
 
-    def _prefetch(self, at: Value) -> None:
-        """The processor's own prefetcher stops at the end of each page, so ask for what follows."""
-        emit = self._emit
-        for buffer in self._kernel.buffers if self._prefetches else ():
-            if buffer.per == Per.ELEMENT:
-                address = emit.ptrtoint(emit.at(self._task.pointers[buffer], at), INT64)
-                for line in range(0, self._lanes.group * buffer.item_bytes, CACHE_LINE):
-                    emit.prefetch(emit.add(address, INT64(_BYTES_AHEAD + line)))
+    def _prefetch(self, at: Value, count: int, loop_number: int) -> None:
+        """The processor's own prefetcher stops at the end of each page, so ask for what follows.
+
+        The loops share the buffers between them, which keeps the memory busy throughout.
+        """
+        emit, buffers = self._emit, [b for b in self._kernel.buffers if b.per == Per.ELEMENT]
+        loops = len(self._loops) + len(self._last_loops)
+        for buffer in buffers[loop_number::loops] if self._prefetches else ():
+            address = emit.ptrtoint(emit.at(self._task.pointers[buffer], at), INT64)
+            for line in range(0, count * buffer.item_bytes, CACHE_LINE):
+                emit.prefetch(emit.add(address, INT64(_BYTES_AHEAD + line)))
+
+
+def _is_limit(condition: Expr) -> bool:
+    """Return whether this is ``x < limit`` for integers, with one limit for the whole block."""
+    if condition.op != "lt" or is_float(condition.args[0]):
+        return False
+    return condition.args[1].per not in VARIES_WITHIN_BLOCK
 
 
 class _BlockWalk:

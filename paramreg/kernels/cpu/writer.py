@@ -27,7 +27,7 @@ class KernelWriter(ABC):
 
     def __init__(self, kernel: Kernel, grad_dtype: torch.dtype, width: int, target: Target) -> None:
         self.kernel, self.fixed_width = without_halves(kernel, grad_dtype, target), width
-        self.buffers, self.lanes = [*self.kernel.buffers, *self.kernel.column_sums], target.lanes
+        self.buffers, self.target = [*self.kernel.buffers, *self.kernel.column_sums], target
 
     @abstractmethod
     def visit_rows(self, start: Value, stop: Value) -> None:
@@ -50,7 +50,8 @@ class KernelWriter(ABC):
         outer.emit.call(work, [*entry.args, *map(outer.emit.inttoptr, addresses, pointers)])
         outer.emit.ret_void()
 
-        self.task = task = Task(work, self.kernel, self.buffers, self.fixed_width, self.lanes)
+        lanes = self.target.lanes
+        self.task = task = Task(work, self.kernel, self.buffers, self.fixed_width, lanes)
         self.visit_rows(task.start, task.stop)
         task.store_totals()
         task.emit.ret_void()
