@@ -85,12 +85,14 @@ class StateLayout:
     Attributes:
         shape: The shape of the full, unsharded parameter.
         dtype: The parameter's dtype.
-        view: The rule's ``matrix_view``, as ``(matrices, rows, columns)``.
+        view: The ``(matrices, rows, columns)`` that kernels see and that state is stored by.
         master: The format of the master, or None if the parameter is not half precision.
         fields: The state that the rule and its modifiers declare.
         splits: How the parameter is sharded.
         unsharded_format: The format that per-element state would have without sharding, if that
             is narrower than the one it has.
+        rows_per_block: How many consecutive rows of ``view`` make one row of the rule's own
+            ``matrix_view``. Each of them stores that row's state, so shards may cut anywhere.
     """
 
     shape: tuple[int, ...]
@@ -100,6 +102,13 @@ class StateLayout:
     fields: tuple[StateField, ...] = ()
     splits: Splits = ()
     unsharded_format: StateFormat | None = None
+    rows_per_block: int = 1
+
+    @property
+    def matrix_view(self) -> tuple[int, int, int]:
+        """The view as the rule gave it."""
+        matrices, rows, columns = self.view
+        return matrices, rows // self.rows_per_block, columns * self.rows_per_block
 
     @functools.cached_property
     def row_shape(self) -> tuple[int, ...]:
@@ -110,8 +119,8 @@ class StateLayout:
             if (math.prod(leading), math.prod(trailing)) == (matrices * rows, columns):
                 return leading
         raise ConfigError(
-            f"matrix_view gives {self.view} for the shape {self.shape}. Its columns must be the "
-            "last dimensions, and its matrices and rows must be the other dimensions."
+            f"matrix_view gives {self.matrix_view} for the shape {self.shape}. It must have as "
+            "many elements, and each row must be the last dimensions or an equal part of them."
         )
 
     @functools.cached_property
@@ -168,7 +177,7 @@ class StateLayout:
     def formats(self) -> Hashable:
         """The parts of the layout that a kernel's code depends on."""
         state = tuple((f.prefix, f.name, f.per, f.format, f.first == "param") for f in self.fields)
-        return self.dtype, self.master, state, self.sharding.buffers
+        return self.dtype, self.master, state, self.sharding.buffers, self.rows_per_block > 1
 
     @property
     def state_bytes(self) -> int:
@@ -214,7 +223,9 @@ def _layout(
     state: tuple[tuple[str, str, State], ...],
     splits: Splits,
 ) -> StateLayout:
-    bare = StateLayout(shape, dtype, view, master, splits=splits)
+    joined = _rows_per_block(shape, view[2])
+    view = view[0], view[1] * joined, view[2] // joined
+    bare = StateLayout(shape, dtype, view, master, splits=splits, rows_per_block=joined)
     bare.shape_at(Per.ROW)  # raises if the view does not fit the shape
     unsharded = _format_for(bare, wanted) if state else FULL_PRECISION
     chosen = unsharded if bare.sharding.of_blocks() else unsharded.without_blocks()
@@ -225,6 +236,15 @@ def _layout(
             raise ConfigError(f"The key {key!r} is taken. Give the state another name.")
     is_widened = chosen is not unsharded and any(f.per and f.format is chosen for f in fields)
     return attrs.evolve(bare, fields=fields, unsharded_format=unsharded if is_widened else None)
+
+
+def _rows_per_block(shape: tuple[int, ...], columns: int) -> int:
+    """Return how many indices of one dimension a row takes, if it takes only a part of them."""
+    for dim, size in enumerate(shape):
+        inner = math.prod(shape[dim + 1 :])
+        if inner < columns < size * inner and columns % inner == 0 == size % (columns // inner):
+            return columns // inner
+    return 1
 
 
 def _format_for(layout: StateLayout, wanted: StateFormat) -> StateFormat:

@@ -18,6 +18,7 @@ from paramreg.kernels.layout import (
     StateLayout,
 )
 from paramreg.kernels.noise import RoundingNoise
+from paramreg.kernels.random_numbers import with_random_numbers
 from paramreg.kernels.sharded_view import COLUMN_OFFSETS, FULL_WIDTH, ROW_OFFSETS
 from paramreg.kernels.signs import non_negative_fields
 from paramreg.kernels.stages import BARRIERS, CUT_ROW, Stages, cut
@@ -25,7 +26,7 @@ from paramreg.kernels.storage import Storage
 from paramreg.kernels.tracing import Tracer, scalar_values
 from paramreg.rules import Rule, ops
 from paramreg.rules.base import ADDED_FIELDS, parts_of
-from paramreg.rules.expression import ROW_REDUCTIONS, Expr, Per, in_order, rewritten
+from paramreg.rules.expression import DRAWS, ROW_REDUCTIONS, Expr, Per, in_order, rewritten
 from paramreg.rules.fields import added_fields
 from paramreg.rules.hyperparameters import map_real
 
@@ -38,6 +39,7 @@ class Program:
         uses: The operations of the step, including the modifiers' but not the capacity mask's.
         uses_positions: Whether its kernels need each element's row or index, even without a mask.
         uses_columns: Whether it takes column means or keeps state for each column.
+        draws_random_numbers: Whether it uses ``ops.uniform`` or ``ops.normal``.
         has_rule_state: Whether it has state that all of the rule's parameters share.
         has_matrix_state: Whether its matrix stages have state of their own.
         starts_from_weights: Whether some state is initialised from the parameter.
@@ -53,20 +55,27 @@ class Program:
         old = {field: storage.read_state(field) for field in layout.fields if field.per is not None}
         tracer, noise, self._active = Tracer(rule, old), RoundingNoise(), _inside_capacity_mask()
         before, grad = storage.read_value(), GRAD.load()
-        value = tracer.new_value(before, grad, self._active)
+        traced = [tracer.new_value(before, grad, self._active), *tracer.state.values()]
+        self.draws_random_numbers = any(node.op in DRAWS for node in in_order(traced))
+        value, *new_state = with_random_numbers(traced)
         self._stores, self._readable = storage.write_value(value, noise.stream(0)), {}
         after = storage.value_as_stored(value, self._stores)
         self._norms = dict(zip(Norm, (grad, after - before, after, before), strict=True))
-        for number, (field, new) in enumerate(tracer.state.items(), 1):
+        for number, (field, new) in enumerate(zip(tracer.state, new_state, strict=True), 1):
             if new is not old[field]:
                 self._stores |= storage.write_state(field, new, noise.stream(number))
                 if field.format.is_lossless and new.per == field.per:
                     self._readable[storage.buffers[field.key]] = new
-        self._scalar_names = tracer.scalars
+        self._scalar_names, self._has_row_blocks = tracer.scalars, layout.rows_per_block > 1
         self._stages: dict[tuple[bool, tuple[Norm, ...]], Stages] = {}
 
         nodes = in_order(self._unmasked(list(self._stores.values())))
         self.uses = frozenset(node.op for node in nodes)
+        if self._has_row_blocks and "column_mean" in self.uses:
+            raise ConfigError(
+                f"matrix_view cuts the shape {layout.shape} into blocks, so the rule and its "
+                "modifiers cannot use ops.column_mean or ops.column_sum."
+            )
         kernels, levels = self.stages(masked=False).kernels, {f.per for f in layout.fields}
         self.uses_positions = "index" in self.uses or any(kernel.by_rows for kernel in kernels)
         self.uses_columns = "column_mean" in self.uses or Per.COLUMN in levels
@@ -76,6 +85,7 @@ class Program:
         self.by_touched_rows = (
             rule.on_touched_rows
             and self.uses.isdisjoint(("column_mean", "on_matrices"))
+            and not self._has_row_blocks
             and levels <= {Per.ELEMENT, Per.ROW}
             and not _has_own_barrier(rule, old)
         )
@@ -86,8 +96,11 @@ class Program:
         average = [] if self._average is None else self._on_shards([self._average])
         if any(node.op in BARRIERS for node in in_order(average)):
             raise ConfigError(
-                "averaged_value cannot reduce over a column, a tensor or a row that is sharded."
+                "averaged_value cannot reduce over a column, a tensor, a block of rows, or a row "
+                "that is sharded."
             )
+        if any(node.op in DRAWS for node in in_order(average)):
+            raise ConfigError("averaged_value cannot draw random numbers.")
 
     def _unmasked(self, values: list[Expr]) -> list[Expr]:
         """Return ``values`` as they are for an element inside the capacity mask."""
@@ -96,23 +109,24 @@ class Program:
         )
 
     def _on_shards(self, values: list[Expr]) -> list[Expr]:
-        """Make ``values`` refer to the full tensor, for shards that are not one run of it."""
+        """Make ``values`` refer to the full tensor and its full rows, where kernels see parts."""
         buffers = self.storage.buffers
-        if ROW_OFFSETS not in buffers:
+        if ROW_OFFSETS in buffers:
+            index = element_index()
+            for key in (key for key in (ROW_OFFSETS, COLUMN_OFFSETS) if key in buffers):
+                index += Int32(buffers[key].load())
+            values = rewritten(values, lambda node: index.node if node.op == "index" else None)
+        if FULL_WIDTH not in buffers and not self._has_row_blocks:
             return values
-        index = element_index()
-        for key in (key for key in (ROW_OFFSETS, COLUMN_OFFSETS) if key in buffers):
-            index += Int32(buffers[key].load())
-        values = rewritten(values, lambda node: index.node if node.op == "index" else None)
-        if FULL_WIDTH not in buffers:
-            return values
-        width, copies = buffers[FULL_WIDTH].load(), dict[Expr, Expr]()
+        width = Int32(buffers[FULL_WIDTH].load()) if FULL_WIDTH in buffers else tensor_int("width")
+        width = width * tensor_int("rows_per_block") if self._has_row_blocks else width
+        copies: dict[Expr, Expr] = {}
         for node in in_order(values):
             arguments = [copies[argument] for argument in node.args]
             if node.op in ROW_REDUCTIONS:
                 copies[node] = Expr(CUT_ROW, *arguments, label=node.op, per=Per.ROW)
             elif (node.op, node.label) == ("tensor_int", "width"):
-                copies[node] = width
+                copies[node] = width.node
             else:
                 copies[node] = with_arguments(node, arguments)
         return [copies[value] for value in values]

@@ -152,17 +152,17 @@ class ShardedView:
         its column, modulo 2**32.
         """
         matrices, _, width = self.local_view(region)
-        columns = self._flat_indices(region, range(self.row_dims, len(self.shape)))
+        columns = self.flat_indices(region, range(self.row_dims, len(self.shape)))
         first_column = int(columns[0]) if width else 0
         if key == ROW_OFFSETS:
-            starts = self._flat_indices(region, range(self.row_dims)) * self.view[2] + first_column
+            starts = self.flat_indices(region, range(self.row_dims)) * self.view[2] + first_column
             return (starts - torch.arange(len(starts), device="cpu") * width).to(torch.int32)
         if key == COLUMN_OFFSETS:
             gaps = columns - first_column - torch.arange(width, device="cpu")
             return gaps.to(torch.int32).repeat(matrices)
         return torch.tensor(self.view[2], dtype=torch.int32, device="cpu")
 
-    def _flat_indices(self, region: Region, dims: range) -> Tensor:
+    def flat_indices(self, region: Region, dims: range) -> Tensor:
         """Return the row-major indices that the rank holds among those of these dimensions."""
         indices = torch.zeros(1, dtype=torch.int64, device="cpu")
         for dim in dims:

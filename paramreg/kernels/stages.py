@@ -18,7 +18,7 @@ from paramreg.kernels.fast_path import general_only, with_fast_path
 from paramreg.kernels.kernel import Buffer, Kernel, Norm, Total
 from paramreg.rules.expression import Expr, Per, in_order, rewritten
 
-CUT_ROW = "cut_row"  # a reduction over a row that spans shards; its label is the operation
+CUT_ROW = "cut_row"  # a reduction over a row that kernels see in parts; its label is the operation
 BARRIERS = ("sum", "mean", "norm", "max", "rule_sum", "column_mean", "on_matrices", CUT_ROW)
 
 
@@ -30,7 +30,10 @@ class ColumnMeans(NamedTuple):
 
 
 class RowReduction(NamedTuple):
-    """Combine the results of ``op`` that a kernel left for each shard's part of each row."""
+    """Combine the results of ``op`` that a kernel left for each part of each row.
+
+    The parts are on several shards, or they are the rows of a block that ``matrix_view`` joins.
+    """
 
     op: str
     values: Buffer

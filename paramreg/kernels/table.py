@@ -22,7 +22,8 @@ _PLAIN_TYPES = frozenset({Tensor, type(None)})
 # The fields of a tensor's row, all int64. The addresses of its buffers follow them.
 FIELDS = (
     *("matrices", "height", "width", "first_index", "full_size"),  # as in Operands
-    *("scalar_row", "key0", "key1", "none_active", "last_active", "noise0", "noise1"),  # StepInputs
+    *("scalar_row", "key0", "key1", "none_active", "last_active"),  # from StepInputs
+    *("noise0", "noise1", "random0", "random1", "full_height", "rows_per_block"),  # likewise
     *("entries", "order", "sources", "weights"),  # a sparse gradient; GRAD points at its values
 )
 

@@ -1,6 +1,7 @@
 """Recording the arithmetic of a rule and its modifiers by running them once on symbolic values."""
 
 import contextlib
+import functools
 import linecache
 import traceback
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ from paramreg.errors import ConfigError, suggest
 from paramreg.kernels.layout import StateField
 from paramreg.rules import Rule, ops
 from paramreg.rules.base import ADDED_FIELDS, parts_of
-from paramreg.rules.expression import Expr, Per, as_number, in_order
+from paramreg.rules.expression import NUMBERED, Expr, Per, as_number, in_order
 from paramreg.rules.fields import added_fields
 from paramreg.rules.hyperparameters import Hyperparameters
 from paramreg.rules.modifier import Modifier
@@ -105,14 +106,42 @@ class Tracer:
         return as_number(result)
 
     def _run(self, prefix: str, method: str, *arguments: Expr) -> Any:
-        part = self._parts[prefix]
-        with _naming_the_line(self._title(prefix, method)):
-            return getattr(part, method)(
-                *arguments, _State(self, prefix), _Hyper(self, prefix, part)
+        """Trace a method twice, to find those that would freeze a changing value into the code."""
+        part, before, traces = self._parts[prefix], dict(self.state), []
+        for _ in range(2):
+            self.state.update(before)
+            with _naming_the_line(self._title(prefix, method)):
+                result = getattr(part, method)(
+                    *arguments, _State(self, prefix), _Hyper(self, prefix, part)
+                )
+            traces.append([result, *self.state.values()])
+        if not _are_equal_graphs(*traces):
+            raise ConfigError(
+                f"{self._title(prefix, method)} gave different arithmetic when it was traced "
+                "twice. It does not run at each step, so a value such as random.gauss() would "
+                "become a constant. Use ops.normal() or ops.uniform() for random numbers, and "
+                "scalars() for other numbers that change."
             )
+        return result
 
     def _title(self, prefix: str, method: str) -> str:
         return f"{type(self._parts[prefix]).__name__}.{method}"
+
+
+def _are_equal_graphs(first: list[Any], second: list[Any]) -> bool:
+    @functools.cache
+    def description(node: Expr) -> int:
+        """Give equal subgraphs the same number."""
+        label = node.label
+        if node.op == "constant":
+            label = repr(label)  # NaN does not equal itself
+        elif node.op in (*NUMBERED, "on_matrices"):  # each trace may define its own function
+            label = None
+        return known.setdefault((node.op, label, *map(description, node.args)), len(known))
+
+    known: dict[Any, int] = {}
+    ours, theirs = ([description(x) for x in xs if isinstance(x, Expr)] for xs in (first, second))
+    return ours == theirs
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from paramreg.kernels.kernel import Norm, gradient_norm
 from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs, sum_dtype
 from paramreg.kernels.noise import noise_inputs
 from paramreg.kernels.program import Program
+from paramreg.kernels.random_numbers import random_inputs
 from paramreg.kernels.table import FUSED_DTYPES, is_fusable
 from paramreg.optim import gradients, sharding
 from paramreg.optim.checks import ResolvedRule, has_mask, needs_positions, require_sparse_support
@@ -99,7 +100,12 @@ class LaunchGroup:
         self._has_plain_gradients = not (
             key.wrapped or any(entry.info.sparse for entry in self.entries)
         )
-        self._seed, self._widths = seed, np.array([each.view[2] for each in self.operands])
+        self._seed, layouts = seed, [self.resolved(i).layout for i in range(len(members))]
+        self._sizes = {  # what sums over rows and columns multiply their means by
+            "width": np.array([each.view[2] for each in self.operands]),
+            "full_height": np.array([layout.view[1] for layout in layouts]),
+            "rows_per_block": np.array([layout.rows_per_block for layout in layouts]),
+        }
 
         # The states hold views of one array, so that counting a step takes one addition.
         self.steps = np.array([int(entry.state["step"]) for entry in self.entries], np.int64)
@@ -146,7 +152,10 @@ class LaunchGroup:
         scalars = [self.program.scalars(self.rules[index], steps + 1) for steps, index in pairs]
 
         ints = noise_inputs(self.mask_keys, self.steps) if "index" in self.program.uses else {}
-        ints["width"], self.thresholds = self._widths, None
+        if self.program.draws_random_numbers:
+            ints |= random_inputs(self.mask_keys, self.steps)
+        ints |= self._sizes
+        self.thresholds = None
         if self.key.has_mask:
             ratios = np.array([rule.capacity_ratio for rule in self.rules])[self.rule_index]
             floors = np.array([rule.min_capacity for rule in self.rules])[self.rule_index]

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,12 +15,31 @@ from torch import Tensor
 from paramreg import shards
 from paramreg.errors import ConfigError, TrainingError
 from paramreg.kernels import convert
+from paramreg.kernels.random_numbers import generator_seed
 from paramreg.kernels.stages import MatrixStage
 from paramreg.optim.launch_group import LaunchGroup
 from paramreg.optim.matrix_exchange import Loads, Route, gather, scatter
 from paramreg.optim.matrix_state import matrix_keys, mesh_axes
 
 Stacks = dict[int, list[Tensor]]  # by member, each operand as (matrices, rows, columns)
+
+
+# The stages that have used `state.generator`. The others may get several parameters in one stack.
+_drawing_stages: set[MatrixStage] = set()
+
+
+class _State(SimpleNamespace):
+    """What a stage's function sees as ``state``. Its generator is made only if it is used."""
+
+    __slots__ = ("_generator",)
+    _generator: Callable[[], torch.Generator]
+
+    def __getattr__(self, name: str) -> torch.Generator:
+        if name != "generator":
+            raise AttributeError(
+                f"A matrix stage has no state.{name}. It has generator, {', '.join(vars(self))}."
+            )
+        return self._generator()
 
 
 class MatrixWork:
@@ -34,7 +54,7 @@ class MatrixWork:
     """
 
     def __init__(self, group: LaunchGroup, replicas: dist.ProcessGroup | None) -> None:
-        self._group, self._states, self._loads = group, dict[int, SimpleNamespace](), Loads()
+        self._group, self._states, self._loads = group, dict[int, _State](), Loads()
         shares = replicas is not None and replicas.size() > 1 and not group.key.shard_groups
         self._replicas = (replicas,) if replicas is not None and shares else ()
         self.ranks = math.prod(each.size() for each in group.key.shard_groups + self._replicas)
@@ -50,7 +70,10 @@ class MatrixWork:
             parts = [[part.to(device) for part in each] for each in parts]  # type: ignore[union-attr]
         wholes: list[list[Any]] = [gather(routes, each) for each in parts]  # type: ignore[arg-type]
         stacks = {
-            index: [each[n].reshape(-1, *group.resolved(index).layout.view[1:]) for each in wholes]
+            index: [
+                each[n].reshape(-1, *group.resolved(index).layout.matrix_view[1:])
+                for each in wholes
+            ]
             for n, index in enumerate(members)
             if wholes[0][n] is not None
         }
@@ -115,7 +138,7 @@ class MatrixWork:
         return results
 
     def _apply(self, stage: MatrixStage, stacks: Stacks) -> dict[int, Tensor]:
-        """Call the function. Without state, members with equal settings and shapes share a call."""
+        """Call the function. Members with equal settings and shapes share a call where they can."""
         group, alike, results = self._group, dict[Any, list[int]](), dict[int, Tensor]()
         for index, (first, *_) in stacks.items():
             key = group.inputs.scalar_rows[index], group.params[index].shape, first.shape
@@ -124,17 +147,47 @@ class MatrixWork:
             else:  # this rank holds none of the stack's matrices
                 results[index] = first
         for members in alike.values():
-            by_operand = zip(*(stacks[index] for index in members), strict=True)
-            operands = [torch.cat(each) if len(each) > 1 else each[0] for each in by_operand]
-            rule = group.rules[group.rule_index[members[0]]]
-            with _moved_to(group.key.offloaded_from, self._state(members[0])) as state:
-                result = stage.function(rule, state, *operands)
-            self._check(members[0], stage, result, operands[0])
-            result = result.detach().to(operands[0].dtype)
-            results |= zip(members, result.chunk(len(members)), strict=True)
+            if group.program.has_matrix_state:
+                results[members[0]] = self._call(stage, members[0], 0, stacks[members[0]])
+                continue
+            is_one_matrix = len(members) == len(stacks[members[0]][0]) == 1
+            if not is_one_matrix and stage not in _drawing_stages:
+                by_operand = zip(*(stacks[index] for index in members), strict=True)
+                result = self._call(stage, members[0], 0, [torch.cat(each) for each in by_operand])
+                results |= zip(members, result.chunk(len(members)), strict=True)
+            # If that call was the first to draw, it is repeated. It could change only its copies.
+            if is_one_matrix or stage in _drawing_stages:
+                results |= {i: self._call_for_each_matrix(stage, i, stacks[i]) for i in members}
         return results
 
-    def _state(self, index: int) -> SimpleNamespace:
+    def _call_for_each_matrix(self, stage: MatrixStage, index: int, stacks: list[Tensor]) -> Tensor:
+        """Give each matrix a generator of its own, so that it does not matter which rank has it."""
+        layout, numbers = self._group.resolved(index).layout, list(range(len(stacks[0])))
+        if layout.stack_shape and self._group.key.shard_groups:
+            region, dims = shards.local_region(self._group.params[index]), len(layout.stack_shape)
+            numbers = layout.sharding.flat_indices(region, range(dims)).tolist()
+        matrices = zip(numbers, *(stack.split(1) for stack in stacks), strict=True)
+        results = [self._call(stage, index, number, each) for number, *each in matrices]
+        return torch.cat(results) if len(results) > 1 else results[0]
+
+    def _call(self, stage: MatrixStage, index: int, matrix: int, operands: list[Tensor]) -> Tensor:
+        group, state, device = self._group, self._state(index), operands[0].device
+
+        @functools.cache
+        def generator() -> torch.Generator:
+            _drawing_stages.add(stage)
+            stages = [each for each in group.stages.stages if isinstance(each, MatrixStage)]
+            key, step = group.mask_keys[index].tolist(), int(group.steps[index])
+            seed = generator_seed(key, step, stages.index(stage), matrix)
+            return torch.Generator(device).manual_seed(seed)
+
+        state._generator = generator
+        with _moved_to(group.key.offloaded_from, state):
+            result = stage.function(group.rules[group.rule_index[index]], state, *operands)
+        self._check(index, stage, result, operands[0])
+        return result.detach().to(operands[0].dtype)
+
+    def _state(self, index: int) -> _State:
         """Return what the function sees as ``state``: copies, in the dtype of the arithmetic."""
         if index not in self._states:
             group = self._group
@@ -147,7 +200,7 @@ class MatrixWork:
                 for key in matrix_keys(resolved, state)
             }
             facts = {"step": int(group.steps[index]) + 1, "shape": group.params[index].shape}
-            self._states[index] = SimpleNamespace(**facts | own)
+            self._states[index] = _State(**facts | own)
         return self._states[index]
 
     def _check(self, index: int, stage: MatrixStage, result: Any, operand: Tensor) -> None:

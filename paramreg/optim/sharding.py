@@ -114,6 +114,26 @@ def reduce_rows(
     flat.copy_((sum_over_shards if op == "row_mean" else max_over_shards)(flat, groups))
 
 
+def reduce_row_blocks(
+    op: str, parts: list[tuple[Tensor, Tensor, StateLayout]], groups: ShardGroups
+) -> None:
+    """Replace each row's mean or maximum by that of its block of rows.
+
+    ``parts`` has the values of each parameter's local rows, the parameter and its layout. The
+    ranks of ``groups`` hold the other rows, and a block may be cut between them.
+    """
+    counts = [math.prod(layout.row_shape) for _, _, layout in parts]
+    flat, regions = parts[0][0].new_zeros(sum(counts)), []
+    for full, (values, param, layout) in zip(flat.split(counts), parts, strict=True):
+        regions.append(shards.Region(shards.local_region(param).ranges[: len(layout.row_shape)]))
+        regions[-1].put(full.view(layout.row_shape), values.view(regions[-1].shape))
+    sum_over_shards(flat, groups)  # each row is zero on all ranks but one
+    for full, region, (values, _, layout) in zip(flat.split(counts), regions, parts, strict=True):
+        blocks = full.view(-1, layout.rows_per_block)
+        blocks.copy_((torch.mean if op == "row_mean" else torch.amax)(blocks, 1, keepdim=True))
+        values.copy_(region.take(full.view(layout.row_shape)).flatten())
+
+
 def copy_from_first_shard(values: Tensor, groups: ShardGroups) -> None:
     """Give every rank the values of the first, whose shard is the last to be empty."""
     for group in groups:

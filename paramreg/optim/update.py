@@ -163,6 +163,15 @@ class Update:
         ]
         flat = self._flat.pop(stage.values)
         sharding.reduce_rows(stage.op, flat, parts, group.key.groups_cutting_rows)
+        blocks = [
+            (part, group.params[index], layout)
+            for index, part in enumerate(values)
+            if part is not None and (layout := group.resolved(index).layout).rows_per_block > 1
+        ]
+        if blocks:
+            cutting_rows = group.key.groups_cutting_rows
+            groups = tuple(each for each in group.key.shard_groups if each not in cutting_rows)
+            sharding.reduce_row_blocks(stage.op, blocks, groups)
 
     def _copy_row_state_to_empty_shards(self) -> None:
         """A rank without columns runs no kernel, but it holds a replica of the rows' state."""

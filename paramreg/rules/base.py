@@ -115,7 +115,10 @@ class Rule(Hyperparameters):
         return None
 
     def matrix_view(self, shape: Sequence[int]) -> tuple[int, int, int]:
-        """Return the ``(matrices, rows, columns)`` that the rule reshapes such a tensor to."""
+        """Return the ``(matrices, rows, columns)`` that the rule reshapes such a tensor to.
+
+        A row may be a block of the tensor's own rows, such as the weights of one attention head.
+        """
         return 1, math.prod(shape[:1]), math.prod(shape[1:])
 
     def for_parameter(self, info: Any) -> Self:

@@ -13,6 +13,9 @@ Operand: TypeAlias = "Expr | float"
 
 CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and", "or", "not"})
 ROW_REDUCTIONS = ("row_mean", "row_max")
+DRAWS = ("uniform", "normal")
+# The labels of these operations count the calls so far, and only their order has a meaning.
+NUMBERED = (*DRAWS, "rule_sum")
 
 
 class Per(enum.IntEnum):

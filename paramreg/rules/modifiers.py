@@ -27,6 +27,7 @@ __all__ = [
     "GroupL1",
     "MaxNorm",
     "Modifier",
+    "Noise",
 ]
 
 
@@ -39,6 +40,17 @@ class ClipNorm(Modifier):
     @staticmethod
     def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
         return grad * _clip_factor(ops.norm(grad), hyper.norm)
+
+
+@attrs.frozen(repr=False)
+class Noise(Modifier):
+    """Add Gaussian noise with the standard deviation ``std`` to the gradient."""
+
+    std: Real = real(attrs.NOTHING)
+
+    @staticmethod
+    def on_gradient(grad: Expr, param: Expr, state: Any, hyper: Any) -> Expr:
+        return grad + hyper.std * ops.normal()
 
 
 @attrs.frozen(repr=False)

@@ -17,6 +17,7 @@ __all__ = [
     "atan2",
     "clamp",
     "column_mean",
+    "column_sum",
     "decayed",
     "exp",
     "lerp",
@@ -26,6 +27,7 @@ __all__ = [
     "mean",
     "minimum",
     "norm",
+    "normal",
     "on_matrices",
     "row_max",
     "row_mean",
@@ -37,10 +39,11 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "uniform",
     "where",
 ]
 
-_rule_sum_counter = itertools.count()
+_calls = itertools.count()
 
 
 def __getattr__(name: str) -> NoReturn:
@@ -118,6 +121,19 @@ def softplus(x: Operand) -> Expr:
     return maximum(as_number(x), 0) + arithmetic("log1p", exp(-abs(x)))
 
 
+def uniform() -> Expr:
+    """A random number from 0 up to but not including 1. See ``normal``."""
+    return Expr("uniform", label=next(_calls), per=Per.ELEMENT)
+
+
+def normal() -> Expr:
+    """A standard normal random number, which is new for each call, element and step.
+
+    It depends on the optimizer's seed and the parameter's name, but not on the backend or sharding.
+    """
+    return Expr("normal", label=next(_calls), per=Per.ELEMENT)
+
+
 def decayed(param: Operand, kept: Operand) -> Expr:
     """``param * kept``, marked as decoupled weight decay so that modifiers can find it."""
     return Expr("mul", as_number(param), as_number(kept), label="decayed")
@@ -145,7 +161,7 @@ def norm(x: Operand) -> Expr:
 
 def rule_sum(x: Operand) -> Expr:
     """The sum of ``x`` over all parameters that rules of this class update in this step."""
-    return Expr("rule_sum", as_number(x), label=next(_rule_sum_counter), per=Per.RULE)
+    return Expr("rule_sum", as_number(x), label=next(_calls), per=Per.RULE)
 
 
 def row_mean(x: Operand) -> Expr:
@@ -168,6 +184,12 @@ def column_mean(x: Operand) -> Expr:
     return Expr("column_mean", as_number(x), per=Per.COLUMN)
 
 
+def column_sum(x: Operand) -> Expr:
+    """The sum of ``x`` over the element's column in its matrix of ``Rule.matrix_view``."""
+    height = Expr("tensor_int", label="full_height", per=Per.TENSOR)
+    return column_mean(x) * Expr("to_float", height)
+
+
 def on_matrices(function: Callable[..., Tensor], *operands: Operand) -> Expr:
     """Run ordinary torch code, ``function(hyper, state, *stacks)``, on the full tensors.
 
@@ -175,6 +197,8 @@ def on_matrices(function: Callable[..., Tensor], *operands: Operand) -> Expr:
     too. ``hyper`` is the rule with plain numbers. ``state`` has the parameter's ``step`` (from 1),
     its ``shape``, and each ``State`` declared with a ``shape``, which the function may assign to or
     change in place. If the rule has no such state, several parameters may arrive in one stack.
+    ``state.generator`` is a ``torch.Generator`` on the operands' device, seeded by the optimizer's
+    seed, the parameter's name and its step.
     """
     if not (callable(function) and operands):
         raise TypeError("ops.on_matrices takes a function, then at least one operand.")

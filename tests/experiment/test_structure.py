@@ -178,6 +178,11 @@ def test_storage_and_modifiers_in_rules_and_in_policies(load):
     assert load(to_yaml(experiment.resolved)).sections == sections
 
 
+def test_noise_is_a_built_in_modifier(load):
+    experiment = load("optimizer: {type: sgd, modifiers: [{type: noise, std: 1e-2}]}")
+    assert experiment.sections["optimizer"] == pr.SGD(modifiers=[pr.modifiers.Noise(0.01)])
+
+
 def test_nested_lists_nulls_and_built_in_modifiers(load):
     experiment = load("""
         optimizer: {type: muon, ns_coefficients: [[3, -4, 2], [2, -1.5, 0.5]], split: [1, 2]}

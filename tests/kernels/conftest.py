@@ -1,1 +1,1 @@
-from tests.optim.conftest import cuda, no_fall_back  # noqa: F401
+from tests.optim.conftest import cuda, interpreter, no_fall_back, target  # noqa: F401

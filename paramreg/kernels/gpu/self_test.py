@@ -13,6 +13,7 @@ from paramreg.kernels.kernel import BLOCK, GRAD, Buffer, Kernel, gradient_norm
 from paramreg.kernels.launcher import Launcher, Operands, SparseGradient, StepInputs
 from paramreg.kernels.layout import HALF_DTYPES
 from paramreg.kernels.noise import noise_inputs
+from paramreg.kernels.random_numbers import random_inputs
 from paramreg.kernels.stages import Stages
 from paramreg.rules.expression import Expr, Per, in_order
 
@@ -130,13 +131,13 @@ class SelfTest:
         count = len(_VIEWS)
         scalars = max((node.label + 1 for node in self._nodes if node.op == "scalar"), default=0)
         keys = self._random.integers(capacity.EVERY_HASH, size=(count, 2))
-        ints = capacity.mask_inputs(keys, np.array(_THRESHOLDS)) | noise_inputs(
-            keys, np.arange(count)
-        )
+        ints = capacity.mask_inputs(keys, np.array(_THRESHOLDS))
+        ints |= noise_inputs(keys, np.arange(count)) | random_inputs(keys, np.arange(count))
+        _, heights, widths = np.array(_VIEWS).T
         return StepInputs(
             self._random.uniform(0.2, 0.8, (count, scalars)),
             np.arange(count),
-            ints | {"width": np.array(_VIEWS)[:, 2]},
+            ints | {"full_height": heights, "width": widths, "rows_per_block": heights},
             torch.zeros(count, totals, dtype=torch.float64, device=self._device),
             factor=0.75,
         )
