@@ -250,7 +250,8 @@ class Sweep:
         changed = differences(self._with_new_defaults(first), now)
         if ranges := {key: pair for key, pair in changed.items() if key.startswith("ranges.")}:
             changed = {key.removeprefix("ranges."): pair for key, pair in ranges.items()}
-        harmless = (HARMLESS_CHANGES | {"python_path"}) - {"train.eval_every", "train.patience"}
+        affect_scores = {"train.eval_every", "train.patience", "train.skip_spikes"}
+        harmless = (HARMLESS_CHANGES | {"python_path"}) - affect_scores
         lines = [
             f"  {key}: was {show(old)}, now {show(new)}\n"
             for key, (old, new) in changed.items()

@@ -268,6 +268,8 @@ class StageRecipe:
             self.decisions(registry, start, steps),
             max_grad_norm=self.recipe.train.max_grad_norm,
             loss_scale=self.recipe.precision.loss_scale,
+            statistics=True,
+            skip_spikes=self.recipe.train.skip_spikes,
             backend=backend or self.recipe.train.backend,
             seed=self.recipe.seed,
         )

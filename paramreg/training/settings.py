@@ -17,21 +17,21 @@ from paramreg.schedules import is_number, is_whole
 
 Files: TypeAlias = Path | tuple[Path, ...]
 
-# Keys that may differ when a run is resumed: they do not change what it computes, up to rounding.
+# Keys that may differ when a run is resumed: they do not affect the steps already taken.
 HARMLESS_CHANGES = frozenset(
     f"train.{key}"
     for key in (
         *("accumulation", "backend", "checkpoint_every", "device", "eval_batch_size", "eval_every"),
         *("keep_checkpoints", "strategy", "tensorboard", "timeout", "workers"),
         *("shard.group_size", "shard.units", "compile", "recompute", "patience", "final_weights"),
-        *("update_in_backward", "check_memory"),
+        *("update_in_backward", "check_memory", "skip_spikes", "max_skipped"),
     )
 )
 
 
-def _integer(low: int, default: int | None) -> Any:
+def _integer(low: int, default: int | None, *, optional: bool = False) -> Any:
     def check(section: object, field: Any, value: Any) -> None:
-        if value is None and default is None:
+        if value is None and (optional or default is None):
             return
         if not is_whole(value, low):
             raise ConfigError(
@@ -200,6 +200,9 @@ class Train:
         shuffle_buffer: How many samples of a stream are buffered and shuffled together.
         drop_last: Leave out an epoch's last batch if it is short.
         max_grad_norm: Clip gradients to this global norm.
+        skip_spikes: Skip a step whose gradient norm is this many standard deviations above the
+            recent steps'.
+        max_skipped: Stop with an error after this many skipped steps in a row. None is no limit.
         update_in_backward: Update each parameter once its gradient is complete, and free it.
         eval_every: Steps between evaluations. Each stage also ends with one.
         eval_batch_size: Samples in an evaluation batch. The default is ``batch_size``, divided
@@ -230,6 +233,8 @@ class Train:
     shuffle_buffer: int = _integer(1, 1024)
     drop_last: bool = False
     max_grad_norm: float | None = _positive(None)
+    skip_spikes: float | None = _positive(None)
+    max_skipped: int | None = _integer(1, 50, optional=True)
     update_in_backward: bool = False
     eval_every: int | None = _integer(1, None)
     eval_batch_size: int | None = _integer(1, None)
@@ -259,6 +264,12 @@ class Train:
                 "update_in_backward cannot be used with max_grad_norm, which needs all gradients "
                 "before the first update. Set that to null, and clip each tensor with the rule's "
                 "modifiers: [{type: clip_norm, norm: 1}].",
+                key="update_in_backward",
+            )
+        if self.update_in_backward and self.skip_spikes is not None:
+            raise ConfigError(
+                "update_in_backward cannot be used with skip_spikes, which needs all gradients "
+                "before the first update. Turn one of them off.",
                 key="update_in_backward",
             )
         if self.patience is not None and self.eval_every is None:

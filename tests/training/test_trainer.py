@@ -125,7 +125,7 @@ def test_update_ratios_are_measured(tmp_path):
     before, after = task.first.head.weight.detach(), trainer.model.head.weight.detach()
     ratios = records(tmp_path)[0]["update_ratio"]
     assert ratios["head.weight"] == pytest.approx(
-        float((after - before).norm() / before.norm()), rel=1e-3
+        float((after - before).norm() / after.norm()), rel=1e-3
     )
     assert ratios["unused.weight"] == 0
 

@@ -4,7 +4,7 @@ import contextlib
 import io
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib
@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from paramreg.cli.report.history import Series
-from paramreg.cli.terminal import format_number, printable
+from paramreg.cli.terminal import printable
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -22,7 +22,9 @@ _DASHES = ("solid", "dashed", "dotted")
 _MAX_POINTS = 300
 _MAX_ROWS = 120
 _MAX_LABEL_LENGTH = 60
-_NUMBERS = FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1e3 else format_number(value))
+_ALARM = "#cf222e"
+_LARGEST = 1e100  # matplotlib's tick arithmetic overflows near the largest float
+_NUMBERS = FuncFormatter(lambda x, _: f"{x:,.0f}" if 1e3 <= x < 1e6 else f"{x:.4g}")
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "paramreg",
@@ -50,8 +52,12 @@ def line_chart(
     stage_ends: Mapping[int, Sequence[float]],
     axis: str,
     stars: Mapping[int, tuple[float, float]],
+    marks: Mapping[int, Sequence[float]],
 ) -> str:
-    """Plot one quantity against ``axis``, and star some points. Keys are the indices of runs."""
+    """Plot one quantity against ``axis``. The keys of each mapping are the indices of runs.
+
+    ``stars`` are points to highlight, and ``marks`` are positions to mark along the top edge.
+    """
     with _styled():
         figure = Figure(figsize=(4.6, 2.6))
         axes = figure.subplots()
@@ -66,14 +72,63 @@ def line_chart(
                 axes.axvline(end, color=colour, lw=0.7, ls=":", alpha=0.7)
             if index in stars:
                 axes.plot(*stars[index], "*", color=colour, markersize=11, mec="white", mew=0.6)
-        if _spans_decades(np.concatenate([series.values for series in lines.values()])):
-            axes.set_yscale("log")
-            axes.yaxis.set_minor_formatter(NullFormatter())
-        axes.yaxis.set_major_formatter(_NUMBERS)
+            if len(marks.get(index, ())):
+                _mark_top_edge(axes, marks[index], colour if len(lines) > 1 else _ALARM)
+        _scale_values(axes, lines.values())
         axes.set_xlim(left=0)
-        axes.grid(axis="y")
         _label_axis(axes, axis)
         return _svg(figure)
+
+
+def worst_first_chart(lines: Sequence[Series], highlighted: int) -> str:
+    """Plot a line for each parameter: the first few in colour, and the others in grey."""
+    with _styled():
+        figure = Figure(figsize=(4.6, 2.8))
+        axes = figure.subplots()
+        for index, series in reversed(list(enumerate(lines))):
+            steps, values = np.asarray(series.steps), np.asarray(series.values)
+            colour = line_style(index)[0] if index < highlighted else "#c4ccd4"
+            marker = "o" if len(steps) <= 25 else ""
+            width = 2.2 if index == 0 else 1.0
+            axes.plot(steps, _drawable(values), color=colour, lw=width, marker=marker, ms=3)
+            if index < highlighted and not np.isfinite(values).all():
+                _mark_top_edge(axes, steps[~np.isfinite(values)], colour)
+        values = _drawable(np.concatenate([series.values for series in lines]))
+        if (values > 0).any():
+            _use_log_scale(axes, values)
+        axes.yaxis.set_major_formatter(_NUMBERS)
+        axes.grid(axis="y")
+        _label_axis(axes, "step")
+        return _svg(figure)
+
+
+def _mark_top_edge(axes: Any, positions: Any, colour: str) -> None:
+    positions = np.asarray(positions)
+    if len(positions) > _MAX_POINTS:  # merge marks that would overlap
+        stretches = positions // (positions.max() / _MAX_POINTS)
+        positions = positions[np.unique(stretches, return_index=True)[1]]
+    style = {"transform": axes.get_xaxis_transform(), "clip_on": False, "gid": "marks"}
+    axes.plot(positions, np.ones(len(positions)), "x", color=colour, markersize=5, **style)
+
+
+def _scale_values(axes: Any, lines: Iterable[Series]) -> None:
+    values = _drawable(np.concatenate([series.values for series in lines]))
+    if _spans_decades(values):
+        _use_log_scale(axes, values)
+    axes.yaxis.set_major_formatter(_NUMBERS)
+    axes.grid(axis="y")
+
+
+def _use_log_scale(axes: Any, values: np.ndarray) -> None:
+    axes.set_yscale("log", nonpositive="mask")
+    positive = values[values > 0]
+    if positive.max() < 100 * positive.min():  # powers of ten alone would give too few ticks
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def _drawable(values: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(values), np.clip(values, -_LARGEST, _LARGEST), np.nan)
 
 
 def heat_map(rows: Mapping[str, Series], axis: str, scale: tuple[float, float]) -> str | None:
@@ -115,7 +170,7 @@ def _downsampled(series: Series) -> tuple[np.ndarray, ...]:
     """Downsample to steps and the mean, minimum and maximum near each, so spikes stay visible."""
     steps, values = np.asarray(series.steps), np.asarray(series.values)
     finite = np.isfinite(values)
-    values = np.where(finite, values, np.nan)
+    values = _drawable(values)
     starts = np.arange(0, len(steps), -(-len(steps) // _MAX_POINTS))
     return (
         np.add.reduceat(steps, starts) / np.diff(starts, append=len(steps)),

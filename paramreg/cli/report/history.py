@@ -17,6 +17,7 @@ from paramreg.errors import DataError
 from paramreg.experiment.reader import read_yaml
 from paramreg.experiment.sweeps import STUDY, TRIAL_FOLDERS
 from paramreg.optim.explain import render
+from paramreg.training.divergence.failure import Failure
 from paramreg.training.loop.progress import direction_of
 from paramreg.training.outputs import folder
 from paramreg.training.outputs.folder import CONFIG
@@ -25,7 +26,7 @@ _GROUPS = (
     *("eval", "extras", "hyper", "update_ratio"),
     *("weight_norms", "grad_norms", "rule_weight_norms", "rule_grad_norms"),
 )
-_NUMBERS = ("loss", "lr", "grad_norm", "loss_scale", "active_share", "samples")
+_NUMBERS = ("loss", "lr", "grad_norm", "loss_scale", "active_share", "prodigy_d", "samples")
 _NOT_METRICS = ("steps", "ended_in_stage", "format", "best_step", "best_value")
 
 
@@ -33,6 +34,10 @@ _NOT_METRICS = ("steps", "ended_in_stage", "format", "best_step", "best_value")
 class Series:
     steps: array.array = attrs.Factory(lambda: array.array("d"))
     values: array.array = attrs.Factory(lambda: array.array("d"))
+
+    @classmethod
+    def of(cls, by_step: dict[int, float]) -> "Series":
+        return cls(array.array("d", by_step), array.array("d", by_step.values()))
 
     def add(self, step: int, value: float | None) -> None:
         self.values.append(math.nan if value is None else float(value))
@@ -46,6 +51,7 @@ class Run:
     Attributes:
         series: Series by group and name. Each mapping in a log record is a group, and the record's
             top-level numbers are in the group "".
+        skipped: The gradient norm and the culprits of each skipped step.
     """
 
     name: str
@@ -53,7 +59,8 @@ class Run:
     result: dict[str, Any] | None = None
     registry: str | None = None
     steps: int = 0
-    skipped: int = 0
+    skipped: dict[int, tuple[float, list[str]]] = attrs.Factory(dict)
+    failure: Failure | None = None
     ranks: int | None = None
     stage_ends: dict[int, int] = attrs.Factory(dict)
     series: dict[str, dict[str, Series]] = attrs.Factory(
@@ -106,7 +113,9 @@ class Run:
 
     def add(self, line: dict[str, Any]) -> None:
         self.steps = self.stage_ends[line.get("stage", 1)] = int(line["step"])
-        self.skipped += bool(line.get("skipped"))
+        if line.get("skipped"):
+            norm = math.nan if line.get("grad_norm") is None else float(line["grad_norm"])
+            self.skipped[self.steps] = norm, list(map(str, line.get("culprits", ())))
         groups = {group: line.get(group, {}) for group in _GROUPS}
         groups[""] = {name: line[name] for name in _NUMBERS if name in line}
         for group, numbers in groups.items():
@@ -145,6 +154,7 @@ def _read_run(path: Path, name: str) -> Run:
     if (path / CONFIG).exists():
         run.config = read_yaml(path / CONFIG).untyped()
     run.result = _read_json(path / folder.RESULT, dict)
+    run.failure = _read_json(path / folder.FAILURE, Failure.from_json)
     run.registry = _read_json(path / folder.REGISTRY, lambda rows: render(rows, width=120))
     return run
 

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from paramreg.cli.report.charts import heat_map, line_chart, line_style
+from paramreg.cli.report.charts import heat_map, line_chart, line_style, worst_first_chart
 from paramreg.cli.report.history import Run, Series
 from paramreg.cli.terminal import format_duration, format_number, printable
 from paramreg.experiment.plain import differences, show, to_yaml
+from paramreg.training.divergence.failure import Parameter
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = """
@@ -35,13 +36,25 @@ table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nu
 th, td { padding: 5px 20px 5px 0; text-align: left; vertical-align: top; }
 th { color: #57606a; font-size: 13px; }
 td { border-top: 1px solid #e8ebee; }
+.cause { margin: 0 0 16px; padding: 12px 16px; background: #fff1f0; border: 1px solid #f1b0b0;
+  border-left: 4px solid #cf222e; border-radius: 6px; overflow-wrap: anywhere; }
+.grid + .card { margin-top: 12px; }
 pre { margin: 10px 0 4px; font: 13px/1.45 ui-monospace, monospace; }
 """
 _TITLES = {
     "active_share": "active capacity",
     "loss_scale": "loss scale",
     "grad_norm": "gradient norm",
+    "prodigy_d": "Prodigy's estimate d",
 }
+_NORM_TITLES = {
+    "grad_norm": "gradient norm",
+    "update_norm": "update norm",
+    "weight_norm": "weight norm",
+}
+_HIGHLIGHTED, _LISTED, _DRAWN = 3, 8, 40  # how many of a failed run's parameters
+_DETAILED_FAILURES = 3
+_LISTED_SKIPS = 20
 
 
 def make_page(runs: Sequence[Run], axis: str) -> str:
@@ -59,15 +72,19 @@ def make_page(runs: Sequence[Run], axis: str) -> str:
     schedules = draw.lines("hyper", "")
     if not all(run.series["hyper"] for run in runs):
         schedules.append(draw.line("", "lr", "learning rate of the largest rule"))
+    failed = [run for run in runs if run.failure]
     sections = [
+        *(_failure(run, index < _DETAILED_FAILURES) for index, run in enumerate(failed)),
         _section("Results", _results(runs)),
         _section("Settings that differ", _differences(runs)),
         _section(
             "Loss and metrics",
             _grid(losses),
             "In a long run, a line is the mean of nearby steps and the band their range. "
-            "A dotted vertical line ends a stage, and a star marks the best value.",
+            "A dotted vertical line ends a stage, a star marks the best value, and a cross on the "
+            "top edge marks a skipped step.",
         ),
+        _section("Skipped steps", _each_run(runs, [_skipped_steps(run) for run in runs])),
         _section("Scheduled hyperparameters", _grid(schedules)),
         _section("Optimizer", _grid(internals)),
         _section(
@@ -129,11 +146,67 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     return f"<table><tr>{head}</tr>\n{body}</table>"
 
 
+def _failure(run: Run, is_detailed: bool) -> str:
+    """Return the cause of a run's failure, and its last steps by parameter."""
+    assert run.failure is not None
+    cause, step, parameters = run.failure
+    head = f"\n<h2>{_text(run.name)} failed at step {step:,}</h2>\n"
+    head += f'<div class="cause">{_text(cause)}</div>'
+    if not (parameters and is_detailed):
+        return head
+    unusual = sum(parameter.unusual_from is not None for parameter in parameters)
+    highlighted = min(unusual, _HIGHLIGHTED)
+    note = (
+        "The last steps by parameter, starting with the first whose norms became unusual. A cross "
+        "on the top edge marks a value that was not finite."
+        if unusual
+        else "The last steps by parameter. No parameter's norms were unusual."
+    )
+    charts = []
+    for norm, title in _NORM_TITLES.items():
+        lines = [Series.of(parameter.norms[norm]) for parameter in parameters[:_DRAWN]]
+        charts.append(_figure(title, worst_first_chart(lines, highlighted)))
+    titles = (f"{title}, first to last" for title in _NORM_TITLES.values())
+    rows = [_parameter_row(n, each, n < highlighted) for n, each in enumerate(parameters[:_LISTED])]
+    table = _table(["parameter", "unusual from", *titles], rows)
+    return f'{head}<p>{note}</p>{_grid(charts)}<div class="card">{table}</div>'
+
+
+def _parameter_row(index: int, parameter: Parameter, is_highlighted: bool) -> list[str]:
+    colour = line_style(index)[0] if is_highlighted else "#c4ccd4"
+    since = "" if parameter.unusual_from is None else f"step {parameter.unusual_from:,}"
+    changes = (
+        " &rarr; ".join(map(format_number, parameter.first_and_last(n))) for n in _NORM_TITLES
+    )
+    return [
+        f'<i style="border-top: 3px solid {colour}"></i>{_text(parameter.name)}',
+        since,
+        *changes,
+    ]
+
+
+def _skipped_steps(run: Run) -> str | None:
+    if not any(culprits for _, culprits in run.skipped.values()):
+        return None
+    rows = []
+    for step, (norm, culprits) in list(run.skipped.items())[-_LISTED_SKIPS:]:
+        size = format_number(norm) if math.isfinite(norm) else "not finite" if culprits else ""
+        rows.append([f"{step:,}", size, _text(", ".join(culprits))])
+    if len(run.skipped) > len(rows):
+        rows.insert(0, [f"{len(run.skipped) - len(rows):,} earlier ones", "", ""])
+    return _table(["step", "gradient norm", "culprits, worst first"], rows)
+
+
+def _figure(title: str, svg: str) -> str:
+    return f'<figure class="card"><figcaption>{_text(title)}</figcaption>{svg}</figure>\n'
+
+
 def _results(runs: Sequence[Run]) -> str:
     rows = []
     for run in runs:
-        steps = f"{run.steps:,}" + (f", {run.skipped:,} skipped" if run.skipped else "")
-        row = {"steps": steps + (" (unfinished)" if run.result is None else "")}
+        steps = f"{run.steps:,}" + (f", {len(run.skipped):,} skipped" if run.skipped else "")
+        state = " (failed)" if run.failure else " (unfinished)" if run.result is None else ""
+        row = {"steps": steps + state}
         if best := run.best():
             row[f"best {best[0]}"] = f"{format_number(best[1])} at step {best[2]:,}"
         row |= {name: format_number(value) for name, value in run.metrics().items()}
@@ -175,14 +248,15 @@ class _Charts:
         having = {index: run for index, run in enumerate(self.runs) if name in run.series[group]}
         if not having:
             return ""
-        lines, stage_ends, stars = {}, {}, {}
+        lines, stage_ends, stars, marks = {}, {}, {}, {}
         for index, run in having.items():
             lines[index] = self._placed(run, run.series[group][name])
             stage_ends[index] = list(run.positions([*run.stage_ends.values()][:-1], self.axis))
             if group == "eval" and (best := run.best()) and best[0] == name:
                 stars[index] = run.positions([best[2]], self.axis)[0], best[1]
-        svg = line_chart(lines, stage_ends, self.axis, stars)
-        return f'<figure class="card"><figcaption>{_text(title)}</figcaption>{svg}</figure>\n'
+            if not group and name in ("loss", "grad_norm"):
+                marks[index] = list(run.positions(list(run.skipped), self.axis))
+        return _figure(title, line_chart(lines, stage_ends, self.axis, stars, marks))
 
     def lines(self, group: str, prefix: str) -> list[str]:
         names = dict.fromkeys(name for run in self.runs for name in run.series[group])

@@ -35,6 +35,8 @@ class Progress:
     data_order: dict[str, Any] = attrs.Factory(dict)
     terms_per_sample: float | None = None
     bad_losses: int = 0
+    skipped_steps: int = 0
+    skipped_in_a_row: int = 0
     train_loss: float | None = None
     metrics: dict[str, float] = attrs.Factory(dict)
     best_step: int | None = None

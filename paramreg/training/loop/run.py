@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from paramreg.errors import CheckpointError, ParamregError, TrainingError, list_names
+from paramreg.errors import CheckpointError, ParamregError, list_names
 from paramreg.model.values import skipping_external_files
 from paramreg.optim import carry_over
 from paramreg.optim.explain import describe
@@ -18,6 +18,7 @@ from paramreg.optim.growth import inherit_state, weights_in_state
 from paramreg.training import checkpoints, events
 from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.strategy import Strategy
+from paramreg.training.divergence.guard import Guard
 from paramreg.training.inputs import datasets, streams
 from paramreg.training.inputs.loading import StepData, StepSource
 from paramreg.training.loop import evaluation, stage_change
@@ -31,17 +32,9 @@ from paramreg.training.models.growth import describe_growth
 from paramreg.training.models.warm_start import show_sources_to_task
 from paramreg.training.outputs import folder
 from paramreg.training.outputs.log import Reporter, RunLog, json_safe
-from paramreg.training.outputs.monitoring import (
-    Hyperparameters,
-    Probe,
-    diagnose_bad_loss,
-    first_bad_value,
-)
+from paramreg.training.outputs.monitoring import Hyperparameters, norms_by_parameter
 from paramreg.training.recipe import Recipe, StageRecipe, stages_of
 from paramreg.training.task import Task
-
-# Under loss scaling a half-precision forward pass may occasionally overflow without harm.
-TOLERATED_BAD_LOSSES = 2
 
 # Takes a new optimizer and `steps`, gives it its state, and returns the names whose state is lost.
 InheritState = Callable[..., list[str]]
@@ -66,6 +59,7 @@ class Run:
         self._files = out if job.rank == 0 else None
         self._log: RunLog | None = None
         self.stop_request = StopRequest(job)
+        self._guard = Guard(recipe, self.progress, job, report)
         self._start_time = time.monotonic()
         self._is_ending = False  # an event handler has ended the run
         # A copy of the best weights, for ranks that could not read them from a checkpoint.
@@ -110,6 +104,7 @@ class Run:
         with contextlib.ExitStack() as stack:
             if self._files is not None:
                 folder.remove(self._files / folder.RESULT)
+                folder.remove(self._files / folder.FAILURE)
                 self._log = RunLog(self._files, self.progress.step, self.recipe.train.tensorboard)
                 stack.callback(self._log.close)
                 self._start_time -= self._log.earlier_seconds
@@ -117,6 +112,7 @@ class Run:
                 stack.callback(self._saver.close)
             stack.callback(lambda: self.learner.strategy.close())
             stack.enter_context(self.stop_request.listening())
+            stack.enter_context(self._guard.recording_failure(self.out, self._saver))
             evaluation.warn_of_assumed_direction(self.recipe.train, self.report)
             self._train_stage()
             while self.progress.stage + 1 < len(self.stages) and not self._is_ending:
@@ -268,14 +264,18 @@ class Run:
         train, progress = self.recipe.train, self.progress
         stop_requested = self.report.stop_reason is not None
         scheduled = hyperparameters.read()
-        is_probed = self._is_due(max(50, self.total_steps // 20), progress.step + 1)
-        probe = Probe(self.learner.optimizer.registry, self.job) if is_probed else None
         gradients = self.learner.gradients(data, progress, self.stop_request, stop_requested)
-        self._check_loss(gradients.loss)
+        self._guard.check_loss(gradients.loss, self.learner, data)
         progress.count_step(data.samples, data.stream, gradients.loss)
         record: dict[str, Any] = {"step": progress.step, "stage": progress.stage + 1}
         record |= {"loss": gradients.loss, **scheduled}
-        record |= self.learner.update(gradients, progress.step, probe)
+        update = self.learner.update(gradients, progress.step)
+        self._guard.record(gradients.loss, update)
+        record |= update.logged()
+        if not update.skipped and self._is_due(max(50, self.total_steps // 20), progress.step):
+            record |= norms_by_parameter(
+                update.statistics, self.learner.optimizer.registry, self.job
+            )
         record |= {"samples": progress.samples} if progress.samples is not None else {}
         record |= {"extras": gradients.extras} if gradients.extras else {}
         seconds = round(time.monotonic() - self._start_time, 4)
@@ -286,7 +286,7 @@ class Run:
                 stage=progress.stage + 1,
                 loss=math.nan if gradients.loss is None else gradients.loss,
                 lr=record["lr"],
-                skipped="skipped" in record,
+                skipped=update.skipped,
                 seconds=seconds,
                 record=dict(record),
             )
@@ -298,6 +298,7 @@ class Run:
             record["eval"] = self._evaluate_step(record, seconds)
         if self._log is not None:
             self._log.write(record, seconds)
+        self._guard.check_skipped(is_last_step=progress.step == self.total_steps)
         is_best = progress.best_step == progress.step
         if is_best or gradients.stop_signal or self._is_due(train.checkpoint_every, progress.step):
             self._save(wait=bool(gradients.stop_signal) or progress.step == self.stage_end)
@@ -354,25 +355,9 @@ class Run:
     def _is_due(self, every: int | None, step: int) -> bool:
         return step == self.stage_end or (every is not None and step % every == 0)
 
-    def _check_loss(self, loss: float | None) -> None:
-        progress = self.progress
-        progress.bad_losses = 0 if loss is None or math.isfinite(loss) else progress.bad_losses + 1
-        tolerated = TOLERATED_BAD_LOSSES if self.recipe.precision.loss_scale else 0
-        if progress.bad_losses > tolerated:
-            cause = diagnose_bad_loss(self.learner.optimizer.registry, self.job)
-            raise self._diverged(f"The loss is {loss} at step {progress.step + 1}. {cause}")
-
-    def _diverged(self, what: str) -> TrainingError:
-        if self._saver is not None:
-            self._saver.wait()
-        if self.out is not None and (steps := checkpoints.saved_steps(self.out)):
-            what += f" The last good checkpoint is {checkpoints.path_of(self.out, steps[-1])}."
-        return TrainingError(f"{what} Try a lower learning rate, or train.max_grad_norm.")
-
     def _save(self, *, wait: bool, may_run_model: bool = True) -> None:
         progress, optimizer = self.progress, self.learner.optimizer
-        if name := first_bad_value(optimizer.registry, self.job):
-            raise self._diverged(f"After step {progress.step}, {name!r} is not finite.")
+        self._guard.check_weights(self.learner)
         if self._saver is None:
             return
         if self._log is not None:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from paramreg.errors import ConfigError
 from paramreg.optim import RegistryOptimizer
+from paramreg.optim.outcome import ParameterStatistics
 from paramreg.training.distributed.job import Job
 from paramreg.training.distributed.strategy import Strategy
 from paramreg.training.inputs.loading import MicroBatch, StepData, to_device
@@ -19,9 +20,10 @@ from paramreg.training.loop.progress import Progress
 from paramreg.training.loop.randomness import seed_all
 from paramreg.training.loop.stopping import StopRequest
 from paramreg.training.models.execution import PreservedBuffers
-from paramreg.training.outputs.monitoring import Probe
 from paramreg.training.recipe import Recipe
 from paramreg.training.task import Task
+
+_LOGGED_CULPRITS = 5
 
 
 class Gradients(NamedTuple):
@@ -40,6 +42,28 @@ class Gradients(NamedTuple):
     stop_requested: bool
     extras: dict[str, float]
     applied: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class Update:
+    """What became of a step's gradients. The fields are those of the optimizer's ``last_step``."""
+
+    skipped: bool
+    loss_scale: float | None
+    grad_norm: float | None = None
+    is_spike: bool = False
+    culprits: Sequence[str] = ()
+    statistics: Mapping[str, ParameterStatistics] = attrs.Factory(dict)
+
+    def logged(self) -> dict[str, Any]:
+        """Return this update's part of the step's log record."""
+        values = {
+            "loss_scale": self.loss_scale,
+            "grad_norm": self.grad_norm,
+            "skipped": self.skipped or None,
+            "culprits": list(self.culprits[:_LOGGED_CULPRITS]) or None,
+        }
+        return {key: value for key, value in values.items() if value is not None}
 
 
 @attrs.frozen(kw_only=True)
@@ -127,26 +151,27 @@ class Learner:
         """A non-finite loss gets a plain backward pass instead, so that no weight changes."""
         return self.recipe.train.update_in_backward and math.isfinite(sum(map(float, sums)))
 
-    def update(self, gradients: Gradients, step: int, probe: Probe | None) -> dict[str, Any]:
-        """Apply the gradients, and return what there is to log about it."""
+    def update(self, gradients: Gradients, step: int) -> Update:
+        """Apply the gradients, unless the loss is not finite or has no terms."""
         optimizer = self.optimizer
-        logged: dict[str, Any] = {}
-        if self.recipe.precision.loss_scale is not None:
-            logged["loss_scale"] = optimizer.loss_scale
-        skipped = gradients.loss is None or not math.isfinite(gradients.loss)
-        if not (skipped or gradients.applied):
-            if probe is not None:
-                probe.measure_gradients(gradients.factor / logged.get("loss_scale", 1))
+        scale = None if self.recipe.precision.loss_scale is None else optimizer.loss_scale
+        if gradients.loss is None or not math.isfinite(gradients.loss):
+            optimizer.zero_grad()
+            return Update(skipped=True, loss_scale=scale)
+        if not gradients.applied:
             optimizer.step(grad_factor=gradients.factor)
-            skipped = optimizer.last_step.skipped
-            if (norm := optimizer.last_step.grad_norm) is not None:
-                logged["grad_norm"] = norm
         optimizer.zero_grad()
-        if skipped:
-            return logged | {"skipped": True}
-        logged |= probe.read() if probe else {}
-        self._after_step(step)
-        return logged
+        outcome = optimizer.last_step
+        if not outcome.skipped:
+            self._after_step(step)
+        return Update(
+            skipped=outcome.skipped,
+            loss_scale=scale,
+            grad_norm=outcome.grad_norm,
+            is_spike=outcome.is_spike,
+            culprits=outcome.culprits,
+            statistics=outcome.statistics,
+        )
 
     def _after_step(self, step: int) -> None:
         """Call ``Task.after_step``. If the task does not override it, skip the seeding too."""

@@ -9,10 +9,9 @@ from paramreg.errors import ConfigError
 from paramreg.training import Precision
 from tests.training.toys import (
     Toy,
-    assert_identical,
+    assert_same_run,
     records,
     toy_trainer,
-    weights,
 )
 
 
@@ -56,16 +55,10 @@ def test_updating_in_backward_changes_no_bit(tmp_path, sparse):
         rule = pr.AdamW(lr=pr.schedules.Linear(0.05, 0.0))
         train = {"accumulation": 2, "backend": "torch", **settings}
         toy_trainer(Toy(sparse=sparse), optimizer=rule, train=train, out=tmp_path / name).fit()
-        lines = records(tmp_path / name)
-        return (
-            weights(tmp_path / name),
-            lines[:-1],
-            lines[-1]["update_ratio"],
-            "grad_norms" in lines[-1],
-        )
+        return tmp_path / name
 
-    plain, ours = train("plain"), train("ours", update_in_backward=True)
-    assert_identical(ours[0], plain[0])
-    assert ours[1:3] == plain[1:3] and plain[3] and not ours[3]
+    ours = train("ours", update_in_backward=True)
+    assert_same_run(ours, train("plain"))
+    assert records(ours)[-1]["grad_norms"]["head.weight"] > 0
     with pytest.raises(ConfigError, match="clip_norm"):
         train("clipped", update_in_backward=True, max_grad_norm=1)

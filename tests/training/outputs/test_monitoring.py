@@ -37,3 +37,10 @@ def test_norms_are_those_of_the_mean_loss(tmp_path, sparse):
     )
     tables = torch.cat([named[f"{name}.weight"].flatten() for name in ("table", "rare", "unused")])
     assert line["rule_weight_norms"]["adagrad"] == pytest.approx(tables.norm().item(), rel=1e-3)
+
+
+def test_prodigys_estimate_is_logged(tmp_path):
+    toy_trainer(optimizer=pr.Prodigy(d0=1e-4), train={"backend": "torch"}, out=tmp_path).fit()
+    estimates = [line["prodigy_d"] for line in records(tmp_path)]
+    assert estimates[0] == pytest.approx(1e-4) and estimates[-1] > 2e-4
+    assert estimates == sorted(estimates)

@@ -1,0 +1,1 @@
+"""Stop a run that diverges, and find the parameter or module where it began."""
