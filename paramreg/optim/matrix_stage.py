@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paramreg import shards
+from paramreg import communication, shards
 from paramreg.errors import ConfigError, TrainingError
 from paramreg.kernels import convert
 from paramreg.kernels.random_numbers import generator_seed
@@ -129,7 +129,7 @@ class MatrixWork:
             failed.zero_()
         finally:
             for group in peers:
-                dist.all_reduce(failed, dist.ReduceOp.MAX, group=group)
+                communication.all_reduce(failed, group, dist.ReduceOp.MAX)
         if failed:
             raise TrainingError(
                 f"A matrix stage of {type(self._group.rules[0]).__name__} failed on another rank, "

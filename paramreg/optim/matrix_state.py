@@ -18,6 +18,7 @@ from paramreg.errors import CheckpointError
 from paramreg.formats import possible_state_keys
 from paramreg.optim.checks import ResolvedRule
 from paramreg.optim.matrix_exchange import Groups, Loads, Position, Route, position_in, scatter
+from paramreg.optim.offload.memory import is_offloaded
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import full_tensor
 from paramreg.shards import Split, Splits, is_sharded
@@ -164,7 +165,8 @@ def _sent_from_owner(
     holder: Holder, splits: Splits
 ) -> tuple[dict[str, Any], dict[str, _TensorSpec]]:
     """Return this rank's part of each value, and the full shapes of those that were split."""
-    owner, state, device = holder.owner, holder.state, holder.info.param.device
+    owner, state = holder.owner, holder.state
+    device = torch.device("cpu") if is_offloaded(holder.info) else holder.info.param.device
     assert owner is not None
     # Only the owner knows what a wrapped torch optimizer keeps.
     message = [{key: _described(state[key]) for key in matrix_keys(holder.resolved, state)}]
