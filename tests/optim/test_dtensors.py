@@ -1,8 +1,6 @@
 """A user's own FSDP2 loop on three ranks, against the same model in one piece."""
 
 import copy
-import datetime
-import os
 
 import torch
 import torch.distributed as dist
@@ -10,6 +8,7 @@ from torch import nn
 
 import paramreg as pr
 from paramreg.rules import muon
+from tests import meshes
 from tests.optim.cases import CASES
 
 RANKS = 3
@@ -56,15 +55,11 @@ def check_rule(rule, backend, shard, dtype=torch.float32, shard_first=True):
     return optimizers
 
 
-def on_rank(rank, store):
+def on_rank(folder):
     from torch.distributed.checkpoint import load, save, state_dict
-    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    timeout = datetime.timedelta(seconds=200)
-    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
-    mesh = init_device_mesh("cpu", (RANKS,))
+    mesh = meshes.make_mesh((RANKS,))
     muon.iteration_dtype = lambda device: torch.float64
 
     def shard(model, **options):
@@ -81,9 +76,9 @@ def on_rank(rank, store):
     models = [shard(two_layers()) for _ in range(2)]
     saved, loaded = (optimizer_for(model, CASES["lamb"].rule, "auto") for model in models)
     train(models[0], saved)
-    save(state_dict.get_optimizer_state_dict(models[0], saved), checkpoint_id=f"{store}.dcp")
+    save(state_dict.get_optimizer_state_dict(models[0], saved), checkpoint_id=folder)
     template = state_dict.get_optimizer_state_dict(models[1], loaded)
-    load(template, checkpoint_id=f"{store}.dcp")
+    load(template, checkpoint_id=folder)
     state_dict.set_optimizer_state_dict(models[1], loaded, template)
     models[1].load_state_dict(copy.deepcopy(models[0].state_dict()))
     for model, optimizer in zip(models, (saved, loaded), strict=True):
@@ -92,14 +87,13 @@ def on_rank(rank, store):
 
     # An overflow in one rank's shard skips the step on all.
     models[0](torch.ones(1, 5)).sum().backward()
-    if rank == 1:
+    if dist.get_rank() == 1:
         models[0][0].weight.grad.to_local()[0, 0] = torch.inf
     saved.step()
     assert saved.last_step.skipped
 
     check_rule(CASES["torch_rule"].rule, "torch", shard)
-    dist.destroy_process_group()
 
 
 def test_sharded_parameters_train_as_whole_ones_do(tmp_path):
-    torch.multiprocessing.spawn(on_rank, (tmp_path / "store",), nprocs=RANKS)
+    meshes.run_ranks((RANKS, on_rank, str(tmp_path)))

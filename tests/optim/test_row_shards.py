@@ -1,26 +1,31 @@
 """On the same gradients, uneven row shards hold what one process would; and what ranks refuse."""
 
 import copy
-import datetime
-import os
 import pickle
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard
 
 import paramreg as pr
 from paramreg.errors import ConfigError, RegistryError
 from paramreg.optim import share_matrix_work
 from paramreg.registry.tensors import full_tensor
 from paramreg.rules import muon
+from tests import meshes
 from tests.formats.cases import FORMATS, draw
 from tests.optim.cases import CASES, assert_identical, model_of
 
 RANKS = 3
 # Uneven shards; a stack; an empty shard; a vector.
 SHAPES = [(31, 141), (7, 20, 33), (2, 5), (10,)]
+
+
+def row_sharder():
+    muon.iteration_dtype = lambda device: torch.float64
+    return meshes.distributor(meshes.make_mesh((RANKS,)), [Shard(0)])
 
 
 def everything(optimizer):
@@ -40,7 +45,8 @@ def trained(rule, dtype, place, shapes=SHAPES, steps=3):
     return optimizer
 
 
-def check_rules(shard):
+def check_rules():
+    shard = row_sharder()
     rules = [case.rule for name, case in CASES.items() if name != "torch_rule"]
     modifiers = [pr.modifiers.ClipNorm(1.0), pr.modifiers.Cautious(), pr.modifiers.MaxNorm(9.0)]
     rules.append(pr.AdamW(lr=0.1, capacity_ratio=0.8, min_capacity=0, modifiers=modifiers))
@@ -149,28 +155,25 @@ def check_old_fsdp():
         options = {"use_orig_params": use_orig_params, "device_id": torch.device("cpu")}
         with pytest.raises(ConfigError, match="Use FSDP2"):
             pr.RegistryOptimizer(FullyShardedDataParallel(network(), **options), pr.LAMB())
+        optimizer = pr.RegistryOptimizer(model := network(), pr.LAMB())
+        FullyShardedDataParallel(model, **options)(draw(4, 70)).sum().backward()
+        with pytest.raises(ConfigError, match="Use FSDP2"):
+            optimizer.step()
 
 
-def on_rank(rank, store):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
-
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"file://{store}", datetime.timedelta(seconds=400), RANKS, rank)
-    mesh = init_device_mesh("cpu", (RANKS,))
-    muon.iteration_dtype = lambda device: torch.float64
-
-    def shard(tensor):
-        return distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
-
+def on_rank():
+    shard = row_sharder()
     check_each_matrix_has_one_rank(shard)
     check_loading_and_averages(shard)
-    check_minimize(mesh)
+    check_minimize(meshes.make_mesh((RANKS,)))
     check_stock_ddp()
     check_old_fsdp()
-    check_rules(shard)
-    dist.destroy_process_group()
 
 
-def test_three_ranks(tmp_path):
-    torch.multiprocessing.spawn(on_rank, (tmp_path / "store",), nprocs=RANKS)
+def test_three_ranks():
+    meshes.run_ranks((RANKS, on_rank))
+
+
+@pytest.mark.slow
+def test_every_rules_fused_kernels_give_the_bits_of_one_process():
+    meshes.run_ranks((RANKS, check_rules))

@@ -53,7 +53,6 @@ with warnings.catch_warnings(action="ignore"):  # these replace torch's own kern
         _c10d.impl(_name, functools.partial(_run_on_host, _op), "PrivateUse1")
 
 
-
 def _resize(storage, size, resize=torch.UntypedStorage.resize_):
     return storage if storage.device.type == "sim" else resize(storage, size)
 
