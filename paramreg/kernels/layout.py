@@ -169,9 +169,13 @@ class StateLayout:
         return None
 
     @functools.cached_property
+    def tensors_by_field(self) -> list[tuple[StateField, dict[str, StoredTensor]]]:
+        return [(field, self.tensors_of(field)) for field in self.fields]
+
+    @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The tensors of all declared state, by key."""
-        return {k: v for field in self.fields for k, v in self.tensors_of(field).items()}
+        return {k: v for _, tensors in self.tensors_by_field for k, v in tensors.items()}
 
     @functools.cached_property
     def formats(self) -> Hashable:

@@ -98,11 +98,13 @@ def needs_positions(resolved: ResolvedRule) -> bool:
 def _obstacle(info: ParamInfo, resolved: ResolvedRule) -> str | None:
     """Return the reason why the rule cannot train this parameter, or None."""
     _, layout, program = resolved
-    if info.param.is_complex():
+    if layout.dtype.is_complex:
         is_plain = not needs_positions(resolved) and program.uses.isdisjoint(
             ("on_matrices", "mean")
         )
         return None if is_plain else "is complex"
+    if not layout.splits:
+        return None
     if any(placement.is_partial() for placement in getattr(info.param, "placements", ())):
         return "is a Partial DTensor. Redistribute it to Shard or Replicate"
     if not any(layout.splits):

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ from paramreg.rules.expression import Per
 from paramreg.shards import is_sharded
 
 States = dict[Tensor, dict[str, Any]]
+_RULE = operator.attrgetter("info.assignment.decision.rule")
 
 
 class OptimizerEntry:
@@ -47,11 +49,10 @@ class OptimizerEntry:
     resolved: ResolvedRule | None = None
     matrix_owner: matrix_state.MatrixOwner | None = None
 
-    def __init__(self, info: AssignedInfo) -> None:
-        self.info, self.key = info, info.param
+    def __init__(self, info: AssignedInfo, first_storage: dict[str, Any]) -> None:
+        self.info, self.key, self.first_storage = info, info.param, first_storage
         self.state: dict[str, Any] = {}
         self.family = family_of(info.optimizer)
-        self.first_storage = storage_settings(info.optimizer)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"resolved": None}
@@ -63,19 +64,21 @@ class OptimizerEntry:
     def fit(self, resolver: Resolver) -> None:
         """Create or convert the master and the state to suit the current parameter and rule."""
         info, rule, state, old = self.info, self.info.optimizer, self.state, self.resolved
-        if self.family != family_of(rule):
+        family, value = family_of(rule), info.value
+        if self.family != family:
             state.clear()
-        self.key, self.family, self.resolved = info.param, family_of(rule), None
+        self.key, self.family, self.resolved = value.param, family, None
         if info.trainable:
             self.resolved = resolver.for_training(info, rule)
         elif rule is not None and "step" in state:
             self.resolved = resolver.resolve(info, rule)
 
-        info.value.offload = wants_offload(rule)
-        info.value.follow_param()
-        if rule and info.param.dtype in HALF_DTYPES and (info.trainable or info.value.has_master):
+        value.offload = wants_offload(rule)
+        if value.format is not None:
+            value.follow_param()
+        if rule and value.param.dtype in HALF_DTYPES and (info.trainable or value.has_master):
             with contextlib.suppress(ConfigError):  # a frozen parameter may not suit the format
-                info.value.convert(master_format(rule, info.param.dtype))
+                value.convert(master_format(rule, value.param.dtype))
         for key in MASTER_KEYS:
             state.pop(key, None)
         if self.resolved is not None:
@@ -85,7 +88,7 @@ class OptimizerEntry:
                 matrix_state.keep_if_owner(self.as_holder(self.resolved))
             keeps_matrix_state = matrix_state.is_kept_here(self.matrix_owner)
             fit_state(info, self.resolved.rule, self.resolved.layout, state, keeps_matrix_state)
-        state.update(info.value.saved())
+        state.update(value.saved())
 
     def as_holder(self, resolved: ResolvedRule) -> matrix_state.Holder:
         return matrix_state.Holder(self.info, resolved, self.state, self.matrix_owner)
@@ -167,7 +170,11 @@ class OptimizerEntries:
         self.owner = Owner()
         infos = [AssignedInfo(i, Assignment(d, self.owner)) for i, d in decisions.items()]
         self.registry = AssignedRegistry(registry, {info.record: info for info in infos})
-        self._entries = [OptimizerEntry(info) for info in infos if not info.computed]
+        rules = {id(decision.rule): decision.rule for decision in decisions.values()}
+        storage = {key: storage_settings(rule) for key, rule in rules.items()}
+        self._entries = [
+            OptimizerEntry(i, storage[id(i.optimizer)]) for i in infos if not i.computed
+        ]
         self._version = registry.version
         self._latecomers: list[ParamInfo] = []
         self._waiting_rows = [entry.info.row_gradients for entry in self]
@@ -178,6 +185,13 @@ class OptimizerEntries:
     @property
     def infos(self) -> list[ParamInfo]:
         return [entry.info for entry in self._entries]
+
+    def offloaded(self) -> list[OptimizerEntry]:
+        """Return the entries whose state is on the host. Each distinct rule is asked only once."""
+        rules = {id(rule): rule for rule in map(_RULE, self._entries)}
+        return (
+            [e for e in self if e.is_offloaded] if any(map(wants_offload, rules.values())) else []
+        )
 
     def attach(self, optimizer: object) -> None:
         """Make the model's own records show this optimizer's rules from now on."""
@@ -251,7 +265,7 @@ class OptimizerEntries:
 
     def _require_host_memory(self, resolver: Resolver) -> None:
         needed = 0.0
-        for info in (entry.info for entry in self if entry.is_offloaded and entry.info.trainable):
+        for info in (entry.info for entry in self.offloaded() if entry.info.trainable):
             layout = resolver.for_training(info, info.optimizer).layout
             share = sharding.local(info.param).nbytes / max(info.param.nbytes, 1)
             needed += (layout.master_bytes + layout.state_bytes) * share
@@ -262,7 +276,7 @@ class OptimizerEntries:
         holders = {}
         for entry in self:
             info, rule, old = entry.info, entry.info.optimizer, entry.resolved
-            if entry.family != family_of(rule):
+            if entry.matrix_owner is not None and entry.family != family_of(rule):
                 entry.matrix_owner = None
             has_peers = replicas is not None or entry.matrix_owner or is_sharded(info.param)
             if has_peers and rule is not None and (info.trainable or "step" in entry.state):

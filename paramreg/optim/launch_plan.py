@@ -1,6 +1,7 @@
 """An optimizer's launch groups, and the check that they still describe the model."""
 
 import functools
+import gc
 import itertools
 import operator
 from collections import defaultdict
@@ -76,7 +77,7 @@ class LaunchPlan:
         self._objects, self._memory = self._objects_in(states), self._describe_memory()
 
     def _objects_in(self, states: States) -> list[Any]:
-        inner = itertools.chain.from_iterable(map(dict.values, states.values()))
+        inner = gc.get_referents(*states.values())  # every dict's values, in one fast call
         masters = map(operator.attrgetter("stored", "format"), self._masters)
         return [*states.values(), *inner, *itertools.chain.from_iterable(masters)]
 
@@ -95,12 +96,14 @@ class LaunchPlan:
 
     def is_current(self, states: States) -> bool:
         """Return whether no tensor was unfrozen, moved, cast or replaced, and no kernel changed."""
+        # This comes first, because it prefetches the tensors' objects into the CPU's cache.
+        if self._describe_memory() != self._memory:
+            return False
         objects = self._objects_in(states)
         if not (
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
             and not any(param.requires_grad for param in self._frozen)
-            and self._describe_memory() == self._memory
         ):
             return False
         if self._changes != self._entries.owner.changes:

@@ -79,7 +79,8 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
     ) -> None:
         self._entries = OptimizerEntries(registry, decisions)
         self._stepper = Stepper(self._entries, options)
-        for device in {entry.key.device for entry in self._entries if not entry.is_offloaded}:
+        offloaded = set(self._entries.offloaded())
+        for device in {entry.key.device for entry in self._entries if entry not in offloaded}:
             check_backend(options.backend, device)
         check_decisions(decisions, 0)
 

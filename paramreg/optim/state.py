@@ -1,4 +1,4 @@
-"""Making one parameter's state, and keeping it in the form that its ``StateLayout`` describes."""
+"""Creating one parameter's state, and keeping it in the form that its ``StateLayout`` describes."""
 
 import math
 from collections.abc import Mapping
@@ -33,8 +33,8 @@ from paramreg.rules.expression import Per
 
 
 def count(steps: Any) -> Tensor:
-    """A step count as ``optimizer.state`` holds it."""
-    return torch.tensor(int(steps), device="cpu")
+    """Return a step count in the form that ``optimizer.state`` holds."""
+    return torch.scalar_tensor(int(steps), dtype=torch.int64, device="cpu")
 
 
 def _template(info: ParamInfo) -> Tensor:
@@ -53,17 +53,21 @@ def fit_state(
 
     Unless this rank ``keeps_matrix_state``, the state of matrix stages is left out.
     """
-    param = _template(info)
+    param, is_empty, foreign_prefix = _template(info), not state, rule.foreign_prefix
     if "step" not in state:
         state["step"] = count(0)
-        if rule.foreign_prefix and keeps_matrix_state:
+        if foreign_prefix and keeps_matrix_state:
             like = info.full_value()
             like = local(like).new_empty(like.shape) if is_sharded(like) else like
             state.update(rule.example_state(like))
-    for field in layout.fields:
+    for field, stored in layout.tensors_by_field:
         if field.per is None and not keeps_matrix_state:
             continue
-        found, stored = state.get(field.key), layout.tensors_of(field)
+        if is_empty and field.first == 0:  # the usual case in a new optimizer
+            for key, each in stored.items():
+                state[key] = _zeros(each, param)
+            continue
+        found = state.get(field.key)
         if found is not None and not _has_shape_of(field, found):
             raise RegistryError(
                 f"{info.name!r} now has shape {tuple(info.shape)}, but its {field.key} has "
@@ -73,9 +77,7 @@ def fit_state(
             # State that was made on the meta device has no values to keep.
             is_new = found is None or found.is_meta
             fill_field(info, layout, field, state, None if is_new else dict(state))
-    for key in [
-        key for key in state if rule.foreign_prefix and key.startswith(rule.foreign_prefix)
-    ]:
+    for key in [key for key in state if key.startswith(foreign_prefix)] if foreign_prefix else ():
         state[key] = _moved(state[key], param)
 
 
@@ -86,9 +88,9 @@ def fill_field(
     state: dict[str, Any],
     source: Mapping[str, Any] | None,
 ) -> None:
-    """Give a field the values that ``source`` has in any format, or else its first value.
+    """Give a field the values that ``source`` has in any format, or else its initial value.
 
-    Tensors that are there already are filled in place.
+    Tensors that already exist are filled in place.
     """
     param, stored = _template(info), layout.tensors_of(field)
     for key in possible_state_keys(field.key) - layout.tensors.keys():
@@ -114,7 +116,7 @@ def fill_field(
 
 
 def misfit(layout: StateLayout, saved: Mapping[str, Any], required: bool) -> list[str]:
-    """Say why ``fill_field`` could not take each field of the layout from ``saved``."""
+    """Return the reasons why ``fill_field`` could not load the layout's fields from ``saved``."""
     problems = []
     for field in layout.fields:
         value = saved.get(field.key)
@@ -184,12 +186,18 @@ def _empty(stored: StoredTensor, param: Any) -> Tensor:
     return shards.from_local(part, stored.shape, mesh, placements)
 
 
+def _zeros(stored: StoredTensor, param: Any) -> Tensor:
+    if stored.like_param:
+        return torch.zeros_like(param, dtype=stored.dtype)
+    return _empty(stored, param).zero_()
+
+
 def _moved(value: Any, param: Tensor) -> Any:
-    """A torch optimizer's own state, on the parameter's device and at its precision."""
+    """Convert a wrapped torch optimizer's state to the parameter's device and compute dtype."""
     if not (isinstance(value, Tensor) and value.ndim):
         return value
     is_full = value.dtype in (torch.float32, torch.float64)
     dtype = compute_dtype(param.dtype) if is_full else value.dtype
-    if value.is_meta and not param.is_meta:  # only the example, which no step reads
+    if value.is_meta and not param.is_meta:  # only a placeholder, which no step reads
         return torch.zeros_like(value, dtype=dtype, device=param.device)
     return value.to(param.device, dtype)

@@ -67,7 +67,7 @@ class Declaration:
 
     def attach(self, assignment: Assignment) -> None:
         """Make this the newest assignment, and drop those of optimizers that no longer exist."""
-        others = (a for a in self.assignments if a.owner.is_alive and a is not assignment)
+        others = [a for a in self.assignments if a.owner.is_alive and a is not assignment]
         self.assignments = [*others, assignment]
 
     def __getstate__(self) -> dict[str, Any]:

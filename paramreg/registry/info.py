@@ -36,7 +36,8 @@ class ParamInfo:
     @property
     def assignment(self) -> Assignment | None:
         """The holder of the decision that this record shows. None before there is an optimizer."""
-        return next(reversed(self.declaration.assignments), None)
+        assignments = self.declaration.assignments
+        return assignments[-1] if assignments else None
 
     @property
     def decision(self) -> Decision:
@@ -103,9 +104,9 @@ class ParamInfo:
         """Add the tags that a layer implies. If tied layers disagree, "embedding" wins."""
         if "embedding" in roles:
             self.retract_tag("weight")
-        self.declare_tags(
-            r for r in roles if r != "weight" or "embedding" not in self.declared_tags
-        )
+        if "embedding" in self.declaration.tags:
+            roles = tuple(role for role in roles if role != "weight")
+        self.declare_tags(roles)
 
     @property
     def value(self) -> FullValue:
@@ -160,7 +161,7 @@ class ParamInfo:
 
     @property
     def trainable(self) -> bool:
-        return not self.declaration.computed and self.param.requires_grad
+        return not self.declaration.computed and self.declaration.value.param.requires_grad
 
     @property
     def sparse(self) -> bool:
@@ -238,6 +239,10 @@ class AssignedInfo(ParamInfo):
     @property
     def assignment(self) -> Assignment:
         return self._assignment
+
+    @property
+    def decision(self) -> Decision:
+        return self._assignment.decision
 
     def __eq__(self, other: object) -> bool:
         return self.record is getattr(other, "record", other)
