@@ -17,7 +17,7 @@ from torch import nn
 from transformers import Trainer, TrainerCallback
 
 from paramreg.errors import CheckpointError, ConfigError, suggest
-from paramreg.optim.for_trainers import optimizer_for
+from paramreg.optim.for_trainers import estimated_distance, optimizer_for
 from paramreg.optim.optimizer import RegistryOptimizer
 from paramreg.optim.stepper import Options
 from paramreg.registry import Policy, Registry
@@ -173,8 +173,11 @@ class _Attachment(TrainerCallback):
             policies, labels = [no_decay, *policies], ["Trainer", *labels]
         decisions = decide(registry, default, policies, labels=labels)
         limit = args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None
-        options = {"max_grad_norm": limit} | self.keywords
-        return optimizer_for(registry, decisions, **options)
+        options = {"max_grad_norm": limit, "statistics": True} | self.keywords
+        optimizer = optimizer_for(registry, decisions, **options)
+        # Some of the Trainer's schedulers divide their final rate by this, to get a factor.
+        optimizer.defaults["lr"] = default.at(0).lr
+        return optimizer
 
     def _by_decay(self, model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """Return the parameters that the Trainer decays, and those that it spares."""
@@ -242,11 +245,12 @@ def _do_nothing(*args: Any) -> None:
 def _step_figures(optimizer: RegistryOptimizer) -> dict[str, float]:
     """Return what is logged about the latest step."""
     step = optimizer.last_step
-    statistics = getattr(step, "statistics", {}).values()
+    statistics = step.statistics.values()
     ratios = [one.update_norm / one.weight_norm for one in statistics if one.weight_norm]
     figures = {
         "grad_norm": step.grad_norm,
         "max_update_ratio": float(np.max(ratios)) if ratios else None,  # max() would hide a NaN
+        "prodigy_d": estimated_distance(optimizer),
     }
     return {name: value for name, value in figures.items() if value is not None}
 

@@ -38,9 +38,8 @@ MUON_IN_8_BITS = [
 def make_model(seed=0, **settings):
     torch.manual_seed(seed)
     sizes = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128}
-    config = transformers.LlamaConfig(
-        num_hidden_layers=1, num_attention_heads=2, attention_bias=True, **sizes | settings
-    )
+    settings = sizes | {"attention_bias": True} | settings
+    config = transformers.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **settings)
     return transformers.LlamaForCausalLM(config)
 
 
@@ -62,7 +61,11 @@ def fit_plainly(trainer):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+    return (
+        (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor)
+        .detach()
+        .to("cpu", copy=True)
+    )
 
 
 def weights(model):

@@ -10,6 +10,7 @@ import torch
 import paramreg as pr
 from paramreg.errors import CheckpointError, ConfigError
 
+accelerate = pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
 
 from paramreg.integrations.hugging_face import attach  # noqa: E402
@@ -28,6 +29,12 @@ from tests.integrations.hugging_face_runs import (  # noqa: E402
 )
 
 
+@pytest.fixture(autouse=True)
+def _no_garbage_collection(monkeypatch):
+    """The Trainer's collection before each run would take longer than the run."""
+    monkeypatch.setattr(accelerate.utils.memory, "clear_device_cache", lambda **_: None)
+
+
 def test_without_policies_the_run_is_the_trainers_own(tmp_path):
     theirs = fit_plainly(make_trainer(tmp_path))
     ours = fit(make_trainer(tmp_path), backend="auto")
@@ -40,10 +47,9 @@ def test_without_policies_the_run_is_the_trainers_own(tmp_path):
     "arguments",
     [
         {"max_grad_norm": 0, "weight_decay": 0},
-        {"lr_scheduler_type": "polynomial", "optim": "adamw_torch"},
         {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": {"min_lr": 0.004}},
     ],
-    ids=["unclipped", "polynomial", "min_lr"],
+    ids=["unclipped", "min_lr"],
 )
 def test_other_arguments_with_tied_and_frozen_weights(tmp_path, arguments):
     def make():
@@ -52,6 +58,14 @@ def test_other_arguments_with_tied_and_frozen_weights(tmp_path, arguments):
         return make_trainer(tmp_path, model, save_strategy="no", **arguments)
 
     assert_same_run(fit(make()), fit_plainly(make()))
+
+
+def test_a_final_rate_refers_to_the_trainers_rate_and_not_to_another_rules(tmp_path):
+    schedule = {"lr_scheduler_type": "polynomial", "lr_scheduler_kwargs": {"lr_end": 0.004}}
+    trainer = make_trainer(tmp_path, save_strategy="no", **schedule)
+    fit(trainer, [pr.Policy(tags="head", optimizer=pr.SGD(lr=0.5))])
+    rates = [group["lr"] for group in trainer.optimizer.param_groups]
+    assert rates == pytest.approx([0.004, 0.004, 0.2])
 
 
 def test_a_subclass_chooses_which_parameters_decay(tmp_path):
@@ -83,7 +97,8 @@ def test_policies_and_keywords_refine_the_trainers_settings(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_muon_with_8_bit_state_resumes_exactly(tmp_path, dtype):
-    policies = [*runs.MUON_IN_8_BITS, pr.Policy(set={"master": "extra8"})]
+    master = pr.Policy(set={"master": "extra8" if dtype.itemsize == 2 else "float32"})
+    policies = [*runs.MUON_IN_8_BITS, master]
     runs.check_resuming(
         lambda folder: make_trainer(folder, make_model().to(dtype)), tmp_path, policies
     )
@@ -94,7 +109,7 @@ def test_a_run_that_began_without_attach_resumes_with_it(tmp_path, weight_decay)
     theirs = fit_plainly(make_trainer(tmp_path, weight_decay=weight_decay))
     trainer = make_trainer(tmp_path, make_model(seed=1), weight_decay=weight_decay)
     # This makes more groups than were saved. Without decay and policies there are fewer.
-    policies = [pr.Policy(name="*.norm.*", set={"state_bits": 16})] if weight_decay else []
+    policies = [pr.Policy(name="*.norm.*", set={"min_capacity": 1})] if weight_decay else []
     assert_same_run(fit(trainer, policies, tmp_path / f"checkpoint-{HALFWAY}"), theirs)
 
     trainer = make_trainer(tmp_path)
@@ -149,10 +164,11 @@ def test_grad_scaler_unscales_before_our_clipping_and_its_skips_are_counted(tmp_
         # What fp16=True sets up on a GPU. Accelerate makes no scaler on a CPU.
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
         trainer.accelerator.native_amp = True
+        trainer.accelerator.autocast_handler = accelerate.AutocastKwargs(enabled=False)
         return trainer
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("accelerate.Accelerator.mixed_precision", "fp16")
+        patch.setattr(accelerate.Accelerator, "mixed_precision", "fp16")
         ours, theirs = fit(make()), fit_plainly(make())
     assert_same_run(ours, theirs)
     assert ours.accelerator.scaler.get_scale() == 2**15
@@ -169,6 +185,53 @@ def test_a_skipped_step_is_logged_holds_the_scheduler_and_is_resumed(tmp_path):
     resumed = fit(make_trainer(tmp_path, kind=kind), (), tmp_path / f"checkpoint-{HALFWAY}")
     assert logged(resumed, "skipped_steps") == logged(first, "skipped_steps")
     torch.testing.assert_close(weights(resumed.model), weights(first.model), rtol=0, atol=0)
+
+
+def test_the_log_has_the_largest_update_ratio_and_prodigys_d(tmp_path):
+    class Watching(transformers.TrainerCallback):
+        def on_pre_optimizer_step(self, *args, model, **kwargs):
+            self.before = weights(model)
+
+        def on_optimizer_step(self, *args, model, optimizer, **kwargs):
+            pairs = zip(self.before.values(), weights(model).values(), strict=True)
+            ratios.append(max(((new - old).norm() / new.norm()).item() for old, new in pairs))
+            distances.append(optimizer.state[model.lm_head.weight]["d"].item())
+
+    ratios, distances = [], []
+    model = make_model(attention_bias=False)  # a bias that starts at zero would have a ratio of 1
+    trainer = make_trainer(tmp_path, model, save_strategy="no", max_grad_norm=0)
+    trainer.train_dataset = runs.SAMPLES[:4]  # d grows while the gradients agree
+    trainer.add_callback(Watching)
+    fit(trainer, default=pr.Prodigy(d0=1e-3))
+    assert logged(trainer, "max_update_ratio") == pytest.approx(ratios, rel=1e-4)
+    assert logged(trainer, "prodigy_d") == distances
+    assert distances[-1] > distances[0] and min(logged(trainer, "grad_norm")) > 0
+
+
+def test_a_spike_is_skipped(tmp_path):
+    arguments = {"max_steps": 14, "save_strategy": "no", "gradient_accumulation_steps": 1}
+    trainer = make_trainer(tmp_path, kind=multiplying_gradients({12: 100}), **arguments)
+    fit(trainer, skip_spikes=6, statistics=False)
+    assert logged(trainer, "skipped_steps") == [0] * 12 + [1, 1]
+    assert "max_update_ratio" not in trainer.state.log_history[0]
+
+
+@pytest.mark.sim
+def test_offloaded_state_stays_on_the_host_and_resumes(tmp_path, sim, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_TORCH_DEVICE", "sim")
+    policies = [*runs.MUON_IN_8_BITS, pr.Policy(set={"offload": True})]
+
+    def make(folder):
+        model = make_model(attn_implementation="eager")
+        return make_trainer(folder, model, use_cpu=False, dataloader_pin_memory=False)
+
+    trainer = runs.check_resuming(make, tmp_path, policies)
+    assert trainer.model.device.type == "sim"
+    optimizer = trainer.optimizer.optimizer
+    assert all(value.is_cpu for state in optimizer.state.values() for value in state.values())
+    sim.reset()
+    trainer.accelerator.prepare(optimizer)
+    assert sim.counts["to_device"] == 0
 
 
 def test_sparse_gradients_need_no_subclass(tmp_path):
