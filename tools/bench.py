@@ -12,7 +12,7 @@ from llvmlite.binding import get_host_cpu_name
 ANY_DEVICE = ("dense", "rules", "memory", "sparse", "training_step")
 CPU_ONLY = (
     *("formats", "footprint", "startup", "text", "streams"),
-    *("ranks", "sharding", "sharded_step", "finetune", "data_files"),
+    *("ranks", "sharding", "sharded_step", "finetune", "data_files", "gpu_instructions"),
 )
 
 

@@ -15,7 +15,7 @@ from paramreg.kernels.table import field, split_into_tasks
 from paramreg.rules.expression import ROW_REDUCTIONS, Expr, Per, in_order
 
 ELEMENTS_PER_TASK = 8 * TILE  # a program reads the table once for this many
-BLOCKS_PER_TASK = 32
+BLOCKS_PER_TASK = 60  # at most, since an int32 has a bit for each tile of two blocks
 ELEMENTS_PER_THREAD = 8
 
 

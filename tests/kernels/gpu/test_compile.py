@@ -44,12 +44,13 @@ class Step(NamedTuple):
         return [make(kernel, self.grad_dtype) for kernel in self.stages.kernels]
 
 
+NOISY_SGD = pr.SGD(momentum=0.9, state_bits=16, master="extra16", modifiers=[pr.modifiers.Noise(1)])
 STEPS = {
     "adamw": Step(pr.AdamW(), float32, float32),
     "8_bits": Step(pr.AdamW(state_bits=8, master="extra8"), bfloat16, bfloat16),
     "operations": Step(EveryOperation(), float16, float32),
     "operations_float64": Step(EveryOperation(), float64, float64),
-    "16_bits": Step(pr.SGD(momentum=0.9, state_bits=16, master="extra16"), bfloat16, float32, True),
+    "16_bits": Step(NOISY_SGD, bfloat16, float32, True),
     "reductions": Step(EveryReduction(), bfloat16, float16),
     "sparse": Step(Standardised(state_bits=8, master="none"), float16, float32, rows=True),
 }

@@ -79,7 +79,7 @@ def test_8_bit_adamw_stores_what_the_cpu_does(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "shape"), [(torch.float32, (15, 296)), (torch.bfloat16, (2, 130 * 128 + 8))], ids=str
+    ("dtype", "shape"), [(torch.float32, (22, 296)), (torch.bfloat16, (2, 130 * 128 + 8))], ids=str
 )
 def test_tiles_of_ordinary_blocks_and_of_others_share_a_task(device, dtype, shape):
     """A task starts within a row. Rows of over 128 blocks are a special case of the indexing."""
