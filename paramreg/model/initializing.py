@@ -42,12 +42,11 @@ def apply_initial_values(
     initializers, bases = decide_initial_values(registry, policies, labels)
     if all(info.shape == base.shape for info, base in bases.items()):
         bases = {}
-    chosen = [info for info in registry if info in initializers or info in bases]
     if kept := [info.name for info in initializers if _is_loaded(info)]:
         warnings.warn(
             f"The loaded values of {list_names(kept)} are kept, despite an init.", stacklevel=3
         )
-    chosen = [info for info in chosen if not _is_loaded(info)]
+    chosen = [info for info in bases or initializers if not _is_loaded(info)]
     if on_meta := [info.name for info in chosen if info.param.is_meta]:
         raise RegistryError(
             f"{list_names(on_meta)} are on the meta device. Call to_empty(device=...) first."

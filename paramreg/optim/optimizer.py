@@ -24,9 +24,9 @@ from paramreg.optim.groups import Groups
 from paramreg.optim.outcome import StepOutcome
 from paramreg.optim.stepper import Options, Stepper
 from paramreg.optim.unused_settings import unused_settings
-from paramreg.registry import LayerDecay, ParamInfo, Policy, Registry
+from paramreg.registry import ParamInfo, Policy, Registry
 from paramreg.registry.decisions import Decision
-from paramreg.registry.policies import decide
+from paramreg.registry.policies import AnyPolicy, decide
 from paramreg.registry.registry import registry_of, require_shapes
 from paramreg.rules import Rule
 
@@ -60,7 +60,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
         self,
         model: nn.Module | Registry,
         default: Rule | None = None,
-        policies: Iterable[Policy | LayerDecay] = (),
+        policies: Iterable[AnyPolicy] = (),
         *,
         max_grad_norm: float | None = None,
         loss_scale: float | Literal["dynamic"] | None = None,
@@ -216,7 +216,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
                 f"The optimizer cannot {action} inside `with optimizer.averaged()`."
             )
 
-    def apply(self, policies: Iterable[Policy | LayerDecay]) -> None:
+    def apply(self, policies: Iterable[AnyPolicy]) -> None:
         """Apply more policies, or none if one fails. Only a new class of rule resets state."""
         self._reassign(policies, "apply[{}]")
 
@@ -225,7 +225,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
         self.registry.select(**selector)  # raises for a keyword that is not a selector's field
         self._reassign([Policy(set=values, **selector)], "update_hyper_parameters")
 
-    def _reassign(self, policies: Iterable[Policy | LayerDecay], labels: str) -> None:
+    def _reassign(self, policies: Iterable[AnyPolicy], labels: str) -> None:
         self._catch_up(strict=True)
         self._refuse_inside_averaged("change its rules")
         decisions = decide(self.registry, None, policies, fresh=False, labels=labels)

@@ -10,9 +10,9 @@ import attrs
 
 from paramreg.errors import ConfigError, list_names, suggest
 from paramreg.registry import mup
-from paramreg.registry.decisions import Decision
+from paramreg.registry.decisions import Assignment, Decision, Owner
 from paramreg.registry.declaration import with_tags
-from paramreg.registry.info import ParamInfo
+from paramreg.registry.info import AssignedInfo, ParamInfo
 from paramreg.registry.init import External, Initializer
 from paramreg.registry.layer_decay import LayerDecay
 from paramreg.registry.mup import MuP
@@ -193,8 +193,7 @@ def decide_initial_values(
     for label, policy in _in_order(policies, labels).items():
         with _naming(label, policy):
             if isinstance(policy, MuP):
-                bases = mup.base_records(policy, records)
-                mup.warn_of_limits(policy, root_module(records), bases)
+                bases = _compare_with_base(policy, records, drafts)
             elif isinstance(policy, Policy):
                 _apply_policy(policy, label, drafts)
     return {info: draft.init for info, draft in drafts.items() if draft.init is not None}, bases
@@ -351,10 +350,19 @@ def _apply_layer_decay(policy: LayerDecay, label: str, drafts: dict[ParamInfo, _
             draft.reasons += (label,)
 
 
-def _apply_mup(policy: MuP, label: str, records: Registry, drafts: dict[ParamInfo, _Draft]) -> None:
-    bases = mup.base_records(policy, records)
+def _compare_with_base(
+    policy: MuP, records: Registry, drafts: dict[ParamInfo, _Draft]
+) -> dict[ParamInfo, ParamInfo]:
+    """Return the base's record for each parameter. The keys show the tags that policies added."""
+    decisions = _decisions(drafts).items()
+    views = [AssignedInfo(info, Assignment(decision, Owner())) for info, decision in decisions]
+    bases = mup.base_records(policy, views)
     mup.warn_of_limits(policy, root_module(records), bases)
-    for info, base in bases.items():
+    return bases
+
+
+def _apply_mup(policy: MuP, label: str, records: Registry, drafts: dict[ParamInfo, _Draft]) -> None:
+    for info, base in _compare_with_base(policy, records, drafts).items():
         draft, wider = drafts[info], mup.widening(info, base)
         if wider == (1, 1) or draft.rule is None or (draft.frozen and not draft.rule.scales_like):
             continue

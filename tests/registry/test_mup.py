@@ -141,6 +141,17 @@ def test_weight_decay_keeps_its_effect_on_a_hidden_matrix(rule, decay):
     assert (scaled.lr_scale, scaled.settings()["weight_decay"]) == (0.25, decay)
 
 
+@pytest.mark.parametrize("rule", [pr.SGD(), pr.Muon()])
+def test_a_matrix_that_a_policy_tags_transposed_is_scaled_as_its_transpose_would_be(rule):
+    def scales(shape, *policies):
+        base, model = (nn.ParameterDict({"w": torch.full(shape(n), 1.0)}) for n in (8, 32))
+        pr.initialize(model, [pr.MuP(base), *policies])
+        return rules_of(model, rule, pr.MuP(base), *policies)["w"].lr_scale, model["w"][0, 0].item()
+
+    assert scales(lambda n: (n, 3), pr.Policy(add_tags="transposed")) == scales(lambda n: (3, n))
+    assert scales(lambda n: (n, 3)) != scales(lambda n: (3, n))
+
+
 def test_a_users_rule_must_say_how_it_scales():
     @attrs.frozen(kw_only=True)
     class Sign(pr.Rule):

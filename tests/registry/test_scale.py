@@ -53,3 +53,10 @@ def test_a_tied_parameter_is_scaled_once_through_its_two_names():
 def test_a_bad_factor_is_refused(scale, message):
     with pytest.raises(ConfigError, match=message):
         pr.RegistryOptimizer(tied(), pr.AdamW(), [pr.Policy(scale=scale)])
+
+
+def test_a_policy_pickled_before_it_had_scale_and_init_still_works():
+    old, state = pr.Policy.__new__(pr.Policy), pr.Policy(set={"lr": 2}).__getstate__()
+    old.__setstate__({key: value for key, value in state.items() if key not in ("scale", "init")})
+    assert old == pr.Policy(set={"lr": 2})
+    assert pr.RegistryOptimizer(tied(), pr.SGD(), [old]).param_groups[0]["lr"] == 2
