@@ -230,6 +230,21 @@ def load(
         yield item
 
 
+def _sharing_errors(batches: Iterator[MicroBatch], job: Job) -> Iterator[MicroBatch]:
+    """If one rank cannot load its batch, raise on all, before the others wait in the model."""
+    while True:
+        batch = failure = None
+        try:
+            batch = next(batches, None)
+        except ParamregError as error:
+            failure = error
+        if first := next(filter(None, job.gather_objects(failure)), None):
+            raise first
+        if batch is None:
+            return
+        yield batch
+
+
 @attrs.frozen(kw_only=True)
 class OrderedBatches:
     """The ``Batches`` that tasks are given. ``map`` divides them among the ranks of ``job``.
@@ -254,7 +269,8 @@ class OrderedBatches:
 
     def map(self, function: Callable[[Any], Result]) -> list[Result]:
         rank, size = (self.job.rank, self.job.world_size) if self.job else (0, 1)
-        with closing(self.counted(rank, size)) as batches:
+        with closing(self.counted(rank, size)) as loaded:
+            batches = _sharing_errors(loaded, self.job) if self.pads and self.job else loaded
             results = ((with_grad_if_needed(function, batch), n) for batch, n in batches)
             own = [map_tensors(lambda t: t.detach().cpu(), result) for result, n in results if n]
         by_rank = self.job.gather_objects(own) if self.job else [own]

@@ -10,6 +10,7 @@ from unittest import mock
 
 import attrs
 import peft  # noqa: F401  (imported once, before the ranks are forked)
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 import paramreg as pr
+from paramreg.errors import DataError
 from paramreg.tasks.causal_lm import CausalLM
 from paramreg.training import Precision, Shard, Stage, ranks
 from paramreg.training.sharded import on_cpu, static_graph
@@ -147,6 +149,17 @@ class FailsToEvaluate(Static):
         return super().loss(model, batch)
 
 
+class BadTestSample(Static):
+    def dataset(self, path, split):
+        samples = super().dataset(path, split)
+        return samples if split == "train" else [samples[0], None, samples[1]]
+
+    def collate(self, samples):
+        if samples[0] is None:
+            raise DataError("A bad sample.")
+        return super().collate(samples)
+
+
 def failing(out, *failing_ranks):
     train = {"strategy": "fsdp", "backend": "torch", "eval_every": 2}
     return toy_trainer(FailsToEvaluate(failing=failing_ranks), train=train, out=out)
@@ -172,6 +185,9 @@ def on_four_ranks(root):
     trainer = toy_trainer(Static(counts_batches=True), train=train)
     trainer.fit()
     seen["batches"] = float(trainer.model.batches)
+    train |= {"eval_batch_size": 1}
+    with pytest.raises(DataError, match="A bad sample"):
+        toy_trainer(BadTestSample(), train=train, out=root / "bad sample").fit()
     try:
         failing(root / "all fail", 0, 1, 2, 3).fit()
     except ZeroDivisionError:

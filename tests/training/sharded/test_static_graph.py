@@ -80,6 +80,11 @@ def test_an_evaluation_that_fails_everywhere_is_saved_and_on_one_rank_ends_the_j
     assert (root / "raised").exists()
 
 
+@slow
+def test_the_step_is_saved_when_one_rank_meets_a_bad_test_sample(root):
+    assert checkpoints.saved_steps(root / "bad sample") == [1]
+
+
 def test_sparse_tables_and_units_that_are_never_called_are_gathered_on_demand():
     assert static_graph.supports(Net(Toy()), ["body.0", "table"])
     assert not static_graph.supports(Net(Toy()), ["body"])
