@@ -63,7 +63,7 @@ def _first_steps(
     """Yield rank 0's micro-batches on every rank, so that all ranks make the same model calls."""
     job, recipe = learner.strategy.job, stage.recipe
     if streams.is_stream(data):  # training is in the middle of reading this one
-        data = datasets.open_training(copy.copy(learner.task), recipe.data)[0]
+        data = datasets.open_training(copy.copy(learner.task), stage.data)[0]
     source = StepSource(
         task=learner.task,
         data=data,

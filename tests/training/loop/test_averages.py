@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 
 import paramreg as pr
 from paramreg.tasks.image_classifier import ImageClassifier
-from paramreg.training import Data, Precision, Train, checkpoints, events
+from paramreg.training import Data, Precision, Stage, Train, checkpoints, events
 from tests.training.toys import (
     assert_identical,
     assert_same_run,
@@ -104,6 +104,25 @@ def test_the_best_weights_keep_their_statistics_and_the_run_resumes_exactly(tmp_
     fit_until_stopped(trainer(tmp_path / "cut", train=train, on_event=stop_after(5)))
     trainer(tmp_path / "cut", train=train).fit(resume=True)
     assert_same_run(tmp_path / "cut", tmp_path / "whole")
+
+
+def test_a_stage_with_its_own_stream_takes_the_statistics_from_that(tmp_path):
+    class Shifted(Stream):
+        def __iter__(self):
+            return (row + 5 for row in super().__iter__())
+
+    class ByFile(Normed):
+        def dataset(self, path, split):
+            return Shifted() if path and path.name == "later" else Stream()
+
+    (tmp_path / "later").touch()
+    stages = [Stage(steps=2), Stage(steps=2, data=Data(train=tmp_path / "later"))]
+    run = trainer(tmp_path / "run", stages=stages)
+    run.task = ByFile()
+    run.fit()
+    final = weights(tmp_path / "run")
+    hidden = (ROWS + 5) @ final["0.weight"].T + final["0.bias"]
+    torch.testing.assert_close(final["1.running_mean"], hidden.mean(0))
 
 
 @pytest.mark.slow
