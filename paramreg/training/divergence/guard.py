@@ -58,7 +58,7 @@ class Guard:
         if name := self._first_bad(info for info in learner.strategy.registry if not info.computed):
             cause = f"The first parameter with a value that is not finite is {name!r}."
         else:
-            cause = f"All parameters are finite. {self._describe_bad_output(learner, data)}"
+            cause = self._describe_bad_output(learner, data, has_onset=bool(onset))
         raise _diverged(f"The loss is {loss} at step {progress.step + 1}.", onset, cause, advice)
 
     def check_weights(self, learner: Learner) -> None:
@@ -170,19 +170,19 @@ class Guard:
         suspects = (history.name for history in self._recent.worst_first() if history.onset)
         return next((name for name in suspects if name in bad), bad[0])
 
-    def _describe_bad_output(self, learner: Learner, data: StepData) -> str:
+    def _describe_bad_output(self, learner: Learner, data: StepData, *, has_onset: bool) -> str:
         with learner.strategy.inference():
             own = self._run_again(learner, data)
         by_rank = self._job.gather_objects(own)
         for rank, (bad_output, _) in enumerate(by_rank):
             if bad_output is not None:
                 where = f"On rank {rank}: " if self._job.world_size > 1 else ""
-                return where + bad_output.describe()
+                return f"All parameters are finite. {where}{bad_output.describe()}"
+        if has_onset:  # that explains the loss
+            return ""
         if any(has_bad_loss for _, has_bad_loss in by_rank):
-            return (
-                "So are the outputs of all modules, so look at the loss function and the targets."
-            )
-        return "Running the batch again did not show where the loss went wrong."
+            return "All parameters and activations are finite: look at the loss function."
+        return "All parameters are finite, and running the batch again did not show the cause."
 
     def _run_again(self, learner: Learner, data: StepData) -> tuple[BadOutput | None, bool]:
         """Repeat this rank's forward passes. Return any bad output, and whether a loss was bad."""

@@ -44,6 +44,7 @@ class Planted(pr.Task):
     declared: bool = False
     only_on_rank: int | None = None
     _updates: int = attrs.field(default=0, init=False)
+    _bias: object = attrs.field(default=None, init=False)
 
     def dataset(self, path, split):
         return INPUTS if split == "train" else None
@@ -53,7 +54,11 @@ class Planted(pr.Task):
             return pr.ModelHelper(self._declared).build(INPUTS[:2])
         model = Net()
         model.blocks[2].act.register_forward_hook(lambda module, args, y: self._activation(y))
+        model.blocks[1].fc.register_forward_hook(self._keep_bias)
         return model
+
+    def _keep_bias(self, module, args, y):
+        self._bias = module.bias * 1  # a static graph reads a parameter only inside its module
 
     def _declared(self, model, x):
         for index in range(3):
@@ -75,9 +80,9 @@ class Planted(pr.Task):
         if self._is("loss"):
             total = total / 0
         if self._is("nan_gradient"):
-            total = total + (model.blocks[1].fc.bias * 0).sum().sqrt()
+            total = total + (self._bias * 0).sum().sqrt()
         if self._is("spike") and self._updates + 1 == self.start:
-            self.fault, bias = "", model.blocks[1].fc.bias
+            self.fault, bias = "", self._bias
             total = total + 1e3 * len(batch) * (bias - bias.detach()).sum()
         return total, len(batch)
 
