@@ -18,7 +18,8 @@ from torch import bfloat16, float16, float32, float64
 import paramreg as pr
 from paramreg.kernels import eager
 from paramreg.kernels.layout import layout_of
-from paramreg.kernels.program import program_for
+from paramreg.kernels.program import Norm, program_for
+from paramreg.shards import Split
 from tests.kernels.gpu.rules import EveryOperation, EveryReduction, Standardised
 
 triton = pytest.importorskip("triton")
@@ -33,11 +34,13 @@ class Step(NamedTuple):
     grad_dtype: torch.dtype
     masked: bool = False
     rows: bool = False
+    norms: tuple[Norm, ...] = ()
+    splits: tuple[Split, ...] = ()
 
     @property
     def stages(self):
-        layout = layout_of(self.rule, (64, 64), self.dtype)
-        return program_for(self.rule, layout).stages(self.masked)
+        layout = layout_of(self.rule, (64, 256), self.dtype, self.splits)
+        return program_for(self.rule, layout).stages(self.masked, self.norms)
 
     def writers(self):
         make = tiles.TouchedRows if self.rows else tiles.dense_writer
@@ -53,6 +56,9 @@ STEPS = {
     "16_bits": Step(NOISY_SGD, bfloat16, float32, True),
     "reductions": Step(EveryReduction(), bfloat16, float16),
     "sparse": Step(Standardised(state_bits=8, master="none"), float16, float32, rows=True),
+    "8_bits_with_norms_on_shards": Step(
+        pr.AdamW(state_bits=8), float32, float32, norms=tuple(Norm), splits=(Split(1, 2),)
+    ),
 }
 BUILDS = list(zip(STEPS, itertools.cycle((90, 80))))
 if os.environ.get("PARAMREG_EVERY_KERNEL") != "1":

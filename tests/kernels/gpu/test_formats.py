@@ -87,7 +87,7 @@ def test_tiles_of_ordinary_blocks_and_of_others_share_a_task(device, dtype, shap
     for backend, where in ("triton", device), ("numba", "cpu"):
         generator = torch.Generator().manual_seed(0)
         model = model_of(torch.randn(shape, generator=generator).to(where, dtype))
-        rule = pr.AdamW(master="extra8", state_bits=8)
+        rule = pr.AdamW(master="float32" if dtype == torch.float32 else "extra8", state_bits=8)
         optimizer = pr.RegistryOptimizer(model, rule, backend=backend)
         for _ in range(2 if shape[0] > 2 else 1):
             grad = torch.randn(shape, generator=generator)
