@@ -203,6 +203,12 @@ class _Attachment(TrainerCallback):
             _loading_for_own_groups(self._trainer.lr_scheduler, optimizer),
         ):
             self._trainers_load(checkpoint)
+        # Under FSDP2, torch merges the saved groups into ours by position, whoever saved them.
+        if not optimizer.updates and any(state.get("step") for state in optimizer.state.values()):
+            raise CheckpointError(
+                f"The optimizer in {checkpoint} was made without attach, and under FSDP it cannot "
+                "be converted. Resume without attach, or load only the weights."
+            )
 
     def _name_parameters(self, optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
         """Add the names that the state of the Trainer's own AdamW lacks."""

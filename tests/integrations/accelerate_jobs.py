@@ -5,12 +5,14 @@ import os
 
 import accelerate
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 from accelerate.state import AcceleratorState
 from torch.distributed.tensor import DTensor
 
 import paramreg as pr
+from paramreg.errors import CheckpointError
 from paramreg.integrations.hugging_face import attach
 from tests.integrations import hugging_face_runs as runs
 
@@ -37,7 +39,6 @@ def compare_with_the_trainers_own(make, folder):
     ours, theirs = runs.fit(make(folder / "ours")), runs.fit_plainly(make(folder / "theirs"))
     runs.assert_same_run(ours, theirs)
     runs.assert_same_norms(ours, theirs)
-    return theirs
 
 
 def trainer_under_ddp(folder):
@@ -60,12 +61,14 @@ def trainer_under_fsdp2(folder):
     assert all(2 * moment.to_local().numel() == moment.numel() for moment in moments)
 
     compare_with_the_trainers_own(sharding_trainer, folder)
-    runs.check_resuming(sharding_trainer, folder / "full")
+    with pytest.raises(CheckpointError, match="made without attach"):
+        runs.fit(sharding_trainer(folder), runs.MUON_IN_8_BITS, folder / "theirs/checkpoint-3")
+    recomputing = functools.partial(sharding_trainer, activation_checkpointing=True)
+    runs.check_resuming(recomputing, folder / "full")
 
     def with_lora(folder):
         model = peft.get_peft_model(runs.make_model(), peft.LoraConfig(r=64))
-        settings = {"state_dict_type": "SHARDED_STATE_DICT", "activation_checkpointing": True}
-        return sharding_trainer(folder, model, **settings)
+        return sharding_trainer(folder, model, state_dict_type="SHARDED_STATE_DICT")
 
     runs.check_resuming(with_lora, folder / "sharded")
 

@@ -112,6 +112,8 @@ def test_a_run_that_began_without_attach_resumes_with_it(tmp_path, weight_decay)
     policies = [pr.Policy(name="*.norm.*", set={"min_capacity": 1})] if weight_decay else []
     assert_same_run(fit(trainer, policies, tmp_path / f"checkpoint-{HALFWAY}"), theirs)
 
+    with pytest.raises(CheckpointError, match="momentum_buffer"):
+        fit(make_trainer(tmp_path), runs.MUON_IN_8_BITS, tmp_path / f"checkpoint-{HALFWAY}")
     trainer = make_trainer(tmp_path)
     trainer.model.lm_head.requires_grad_(False)
     with pytest.raises(CheckpointError, match="made without attach"):

@@ -8,7 +8,8 @@ pytestmark = pytest.mark.slow
 
 
 def test_hugging_face_trainer_and_accelerate(tmp_path):
-    pytest.importorskip("transformers", minversion="5", reason="4 needs a GPU to run FSDP2")
+    if pytest.importorskip("transformers").__version__.startswith("4."):
+        pytest.skip("uses the FSDP2 arguments of transformers 5")
     from tests.integrations import accelerate_jobs as jobs
 
     run_ranks(

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def runs():
-    pytest.importorskip("trl", minversion="1.0", reason="needs TRL 1, and so transformers 4.56.2")
+    pytest.importorskip("trl", minversion="1.0")  # which needs transformers 4.56.2
     from tests.integrations import hugging_face_runs
 
     return hugging_face_runs
