@@ -16,7 +16,7 @@ from paramreg.kernels.cpu.emitter import (
     identity_of,
 )
 from paramreg.kernels.cpu.lanes import Lanes
-from paramreg.kernels.cpu.loops import Outputs
+from paramreg.kernels.cpu.loops import element_outputs
 from paramreg.kernels.cpu.task import Task, Values
 from paramreg.kernels.kernel import Buffer, Kernel, Total
 from paramreg.rules.expression import Expr
@@ -110,10 +110,11 @@ class GroupLoop:
     def _pointer(self, buffer: Buffer) -> Value:
         return self._emit.at(self._task.pointers[buffer], self.at)
 
-    def write(self, outputs: Outputs) -> None:
+    def write(self) -> None:
         """Store the group's elements, or add them to a total or to column sums."""
         task, emit, lanes = self._task, self._emit, self._lanes
-        for target, vectors in [(key, self.value_of(node)) for key, node in outputs.items()]:
+        outputs = {key: self.value_of(node) for key, node in element_outputs(self._kernel).items()}
+        for target, vectors in outputs.items():
             if isinstance(target, Total):
                 for vector in vectors:
                     task.add_to_total(target, vector)

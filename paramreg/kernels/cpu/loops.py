@@ -17,8 +17,6 @@ from paramreg.rules.expression import ROW_REDUCTIONS, Expr, Per, in_order
 
 _SLOW = ("div", "sqrt", "exp", "log", *LIBRARY_CALLS)
 
-Outputs = dict[Buffer | Total, Expr]  # what each element stores, or adds to a sum
-
 
 class EarlyLoop(NamedTuple):
     """A loop that runs before anything is stored in the block.
@@ -34,30 +32,29 @@ class EarlyLoop(NamedTuple):
     kept: list[Expr]
 
 
-def plan_loops(kernel: Kernel) -> tuple[list[EarlyLoop], list[Outputs]]:
-    """Return the early loops, and the outputs of each of the loops that encode and store."""
-    phases = Phases(kernel)
-    outputs: Outputs = {**phases.stores_at(Per.ELEMENT), **kernel.totals, **kernel.column_sums}
-    goals = _goals_of_early_loops(kernel, phases, list(outputs.values()))
-    required, kept = set(kernel.requires), _kept_by_each([*goals, list(outputs.values())])
-    early = [
+def element_outputs(kernel: Kernel) -> dict[Buffer | Total, Expr]:
+    """Return what each element stores, or adds to a sum."""
+    stores = {buffer: node for buffer, node in kernel.stores.items() if buffer.per == Per.ELEMENT}
+    return {**stores, **kernel.totals, **kernel.column_sums}
+
+
+def early_loops(kernel: Kernel) -> list[EarlyLoop]:
+    """Return the loops that precede the last one, which encodes and writes the outputs."""
+    outputs, required = list(element_outputs(kernel).values()), set(kernel.requires)
+    early = _goals_of_early_loops(kernel, outputs)
+    return [
         EarlyLoop(
-            [node for node in own if node in required],
-            [node for node in own if node.op in BLOCK_REDUCTIONS],
-            values,
+            [node for node in goals if node in required],
+            [node for node in goals if node.op in BLOCK_REDUCTIONS],
+            kept,
         )
-        for own, values in zip(goals, kept, strict=False)
+        for goals, kept in zip(early, _kept_by_each([*early, outputs]), strict=False)
     ]
-    # Each buffer of 8-bit codes gets a loop, unless that would overwrite what a later loop loads.
-    on_stack = {node for values in kept for node in values}
-    reloaded = {n.label for n in _needed_for(outputs.values(), on_stack) if n.op == "load"}
-    codes = [key for key, node in outputs.items() if node in phases.late and key not in reloaded]
-    last = [{key: outputs.pop(key)} for key in codes]
-    return early, [each for each in (*last, outputs) if each]
 
 
-def _goals_of_early_loops(kernel: Kernel, phases: Phases, outputs: list[Expr]) -> list[list[Expr]]:
+def _goals_of_early_loops(kernel: Kernel, outputs: list[Expr]) -> list[list[Expr]]:
     """Return the values that each early loop must compute, leaving out loops that have none."""
+    phases = Phases(kernel)
     nodes = [node for node in phases.early if node.per in VARIES_WITHIN_BLOCK]
     from_memory = _depending_on(nodes, [node for node in nodes if node.op == "load"])
     # These are computed from the element's index alone, as the capacity mask is.

@@ -27,7 +27,7 @@ from paramreg.kernels.cpu.emitter import (
 from paramreg.kernels.cpu.general_path import update_elements
 from paramreg.kernels.cpu.groups import Extreme, GroupLoop
 from paramreg.kernels.cpu.lanes import Lanes
-from paramreg.kernels.cpu.loops import EarlyLoop, plan_loops
+from paramreg.kernels.cpu.loops import EarlyLoop, early_loops
 from paramreg.kernels.cpu.phases import VARIES_WITHIN_BLOCK, Phases, has_blocks, is_float
 from paramreg.kernels.cpu.task import Task, Values
 from paramreg.kernels.kernel import BLOCK
@@ -58,7 +58,7 @@ class VectorPath:
         self._task, self._emit, self._prefetches = task, task.emit, prefetch
         self._kernel = kernel = task.kernel.fast or task.kernel
         self._lanes, self._phases = Lanes(task.emit, kernel, target), Phases(kernel)
-        self._loops, self._last_loops = plan_loops(kernel)
+        self._early_loops = early_loops(kernel)
         self._has_blocks = has_blocks(task.kernel.nodes)
         self._of_span: Values = {}  # vectors with a lane for each block of the span
         self._of_blocks: Values = {}  # the same values, in arrays on the stack
@@ -74,6 +74,7 @@ class VectorPath:
         walks = [_BlockWalk(self._task, width) for _ in range(2)]
         with emit.for_(ZERO, blocks, _BLOCKS_PER_SPAN, AS_WRITTEN) as first:
             count = emit.minimum(emit.sub(blocks, first), INT64(_BLOCKS_PER_SPAN))
+            self._prefetch_bounds(first)
             self._learn_of_span(self._phases.early, first, count)
             is_ordinary = self._compute_span(walks[0], first, count)
             with walks[1].over(first, count) as block:
@@ -85,7 +86,7 @@ class VectorPath:
         with emit.while_(lambda: emit.less(emit.load(position), length), AS_WRITTEN):
             start = emit.load(position)
             left = emit.sub(length, start)
-            left = emit.minimum(left, INT64(BLOCK)) if self._loops else left
+            left = emit.minimum(left, INT64(BLOCK)) if self._early_loops else left
             in_groups = self._in_whole_groups(left)
             count = emit.select(emit.less(ZERO, in_groups), in_groups, left)
             block = _Block(start, count, ZERO, ZERO)
@@ -123,7 +124,7 @@ class VectorPath:
         is_whole = emit.icmp_signed("==", self._in_whole_groups(block.count), block.count)
         passed = emit.variable(emit.broadcast(emit.sext(is_whole, INT32), self._lanes.count))
         with emit.if_then(is_whole, likely=True):
-            for number, early in enumerate(self._loops):
+            for number, early in enumerate(self._early_loops):
                 self._run_early_loop(early, number, block, passed, by_lane)
         lanes = emit.load(passed)
         return emit.all_lanes(emit.less(lanes, lanes.type(0)))
@@ -161,9 +162,8 @@ class VectorPath:
             with ordinary:
                 for buffer, node in self._phases.stores_at(Per.BLOCK).items():
                     task.store(buffer, self._of_block(node, block), block.number)
-                for number, outputs in enumerate(self._last_loops, len(self._loops)):
-                    with self._each_group(block, number) as loop:
-                        loop.write(outputs)
+                with self._each_group(block, len(self._early_loops)) as loop:
+                    loop.write()
             with otherwise:
                 # Where it gets only a tensor's last few elements, vectorising it is wasted time.
                 hints = () if kernel.requires or kernel.by_rows else AS_WRITTEN
@@ -172,10 +172,10 @@ class VectorPath:
     @contextlib.contextmanager
     def _each_group(self, block: _Block, number: int) -> Iterator[GroupLoop]:
         loop = GroupLoop(self._task, self._kernel, self._lanes, block.start, block.count)
-        if self._loops:
+        if self._early_loops:
             self._prefetch(block.start, BLOCK, number)
         with loop.body(functools.partial(self._from_stack, loop, block)):
-            if not self._loops:  # so this one loop runs over any number of elements
+            if not self._early_loops:  # so this one loop runs over any number of elements
                 self._prefetch(loop.at, self._lanes.group, number)
             yield loop
 
@@ -239,11 +239,18 @@ class VectorPath:
         The loops share the buffers between them, which keeps the memory busy throughout.
         """
         emit, buffers = self._emit, [b for b in self._kernel.buffers if b.per == Per.ELEMENT]
-        loops = len(self._loops) + len(self._last_loops)
+        loops = len(self._early_loops) + 1
         for buffer in buffers[loop_number::loops] if self._prefetches else ():
             address = emit.ptrtoint(emit.at(self._task.pointers[buffer], at), INT64)
             for line in range(0, count * buffer.item_bytes, CACHE_LINE):
                 emit.prefetch(emit.add(address, INT64(_BYTES_AHEAD + line)))
+
+    def _prefetch_bounds(self, first: Value) -> None:
+        emit = self._emit
+        for buffer in self._kernel.buffers if self._prefetches else ():
+            if buffer.per == Per.BLOCK:
+                address = emit.ptrtoint(emit.at(self._task.pointers[buffer], first), INT64)
+                emit.prefetch(emit.add(address, INT64(2 * CACHE_LINE)))
 
 
 def _is_limit(condition: Expr) -> bool:

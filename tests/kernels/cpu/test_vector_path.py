@@ -55,6 +55,31 @@ def test_kernels_compile_to_vector_code_for_aarch64(rule, dtype):
         assert not any(line.split()[:1] == ["bl"] and "work" not in line for line in lines)
 
 
+@slow
+@pytest.mark.parametrize("state_bits", [16, 8])
+def test_kernels_compile_to_full_width_vectors_for_avx512(state_bits):
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512dq,+avx512vl"
+    target = compiler.Target("x86_64-unknown-linux-gnu", "skylake-avx512", features)
+    rule = pr.AdamW(master="extra8", state_bits=state_bits)
+    (kernel,) = program_for(rule, layout_of(rule, (64, 128), BF16)).stages(True).kernels
+    source = DenseWriter(kernel, BF16, ANY_WIDTH, target).source()
+    module, machine = compiler.optimized(source, target)
+    assert "llvm.x86" not in source
+    lines = machine.emit_assembly(module).splitlines()
+    assert any("vsqrtps" in line and "zmm" in line for line in lines)
+
+
+@slow
+@pytest.mark.parametrize("case", cases(by_default=3)[:3], ids=str)
+def test_the_layout_of_avx512_stores_the_same_bits(case, monkeypatch):
+    """LLVM splits the 16 lanes into whatever vectors this processor has."""
+    monkeypatch.setattr(compiler.Target, "lanes", 16)
+    monkeypatch.setattr(launchers, "_address", launchers._address.__wrapped__)
+    check_random_step(case, 0, "numba", widths=[288, 1152])
+
+
 @pytest.mark.parametrize("state_bits", [16, 8])
 def test_only_blocks_that_are_not_ordinary_take_the_general_path(state_bits, monkeypatch):
     """The general path is made to store a marker, which shows where it ran."""
@@ -107,3 +132,29 @@ def test_reductions_count_each_element_once_where_the_two_paths_meet(state_bits)
             optimizer.step()
         results.append(stored(optimizer)[:2])
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-4)
+
+
+@attrs.frozen(kw_only=True)
+class RowMaximum(pr.Rule):
+    def initial_state(self):
+        return {"largest": pr.State(per="row")}
+
+    @staticmethod
+    def update(param, grad, state, hyper):
+        state.largest = pr.ops.row_max(grad)
+        return param + state.largest
+
+
+@pytest.mark.parametrize("backend", ["numba", "torch"])
+def test_row_max_is_torchs_amax_with_negative_rows_infinities_and_nan(backend):
+    model = model_of(*(torch.zeros(6, width) for width in (1, 37, 300)), torch.zeros(6, 0))
+    optimizer = pr.RegistryOptimizer(model, RowMaximum(), backend=backend)
+    for param in model:
+        param.grad = grad = draw(*param.shape)
+        grad[0], grad[1] = -grad[0].abs(), -torch.inf
+        grad[2, -1:], grad[3, :1], grad[4, -1:] = torch.inf, torch.nan, -torch.nan
+    optimizer.step()
+    for param in model[:3]:
+        expected, exactly = param.grad.amax(1), {"rtol": 0, "atol": 0, "equal_nan": True}
+        torch.testing.assert_close(optimizer.state[param]["largest"], expected, **exactly)
+        torch.testing.assert_close(param.detach(), expected[:, None].expand_as(param), **exactly)
