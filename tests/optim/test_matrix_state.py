@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import paramreg as pr
 from paramreg.errors import TrainingError
-from paramreg.optim import share_matrix_work
+from paramreg.optim import carry_over, share_matrix_work
 from paramreg.registry.tensors import full_tensor
 from paramreg.rules import soap
 from tests import meshes
@@ -66,6 +66,17 @@ def check_copies_and_loading():
             torch.testing.assert_close(saved(train(*pair, place, [2])), expected, rtol=0, atol=0)
 
 
+def check_growing():
+    """SOAP's state stays if the shape does. NAdam's follows the elements into a larger tensor."""
+    policies, found = [pr.Policy(name="1", optimizer=pr.TorchRule(torch.optim.NAdam))], []
+    for place in *distributors((4,), ["rows"]), torch.clone:
+        old = train(*make(pr.SOAP(), place, 3 * [(9, 16)], policies=policies), place, range(2))
+        new, model = make(pr.SOAP(), place, [(9, 16), (13, 16), (11, 16)], policies=policies)
+        assert carry_over(old, new) == ["2"]
+        found.append(saved(train(new, model, place, [2])))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
 def check_a_failure_reaches_every_rank():
     (place,) = distributors((2, 2), ["hybrid"])
     optimizer, model = make(pr.SOAP(), place, SHAPES[:2])
@@ -81,6 +92,7 @@ def check_a_failure_reaches_every_rank():
 def on_four_ranks():
     check_shares_of_soap()
     check_copies_and_loading()
+    check_growing()
     check_a_failure_reaches_every_rank()
 
 
