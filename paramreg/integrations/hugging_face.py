@@ -168,8 +168,8 @@ class _Attachment(TrainerCallback):
         labels = [f"policies[{index}]" for index in range(len(policies))]
         if default.settings().get("weight_decay"):
             spared = [registry[param] for param in self._by_decay(model)[1]]
-            names = [name for i in spared if i.declared_optimizer is None for name in i.names]
-            no_decay = Policy(name=map(glob.escape, names), set={"weight_decay": 0}, optional=True)
+            names = [glob.escape(n) for i in spared if not i.declared_optimizer for n in i.names]
+            no_decay = Policy(name=tuple(names), set={"weight_decay": 0}, optional=True)
             policies, labels = [no_decay, *policies], ["Trainer", *labels]
         decisions = decide(registry, default, policies, labels=labels)
         limit = args.max_grad_norm if args.max_grad_norm and args.max_grad_norm > 0 else None
