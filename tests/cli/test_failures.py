@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from tests.cli.commands import paramreg
-from tests.cli.test_report import Page
+from tests.cli.test_report import HOSTILE, Page, write_log
 
 CONFIG = """\
 task: {type: tests.training.divergence.planted:Planted}
@@ -64,3 +64,16 @@ def test_a_spike_is_skipped_named_and_marked_and_the_run_finishes(project):
     assert page.texts["h2"][0] == "Results" and not Path("run/failure.json").exists()
     assert any(text.startswith("blocks.1.fc.bias") for text in page.texts["td"])
     assert 'id="marks"' in Path("run/report.html").read_text().partition("</figure>")[0]
+
+
+def test_the_last_steps_of_a_long_run_have_distinct_ticks(project):
+    steps = list(range(2_000_001, 2_000_101))
+    norms = dict.fromkeys(["grad_norm", "update_norm", "weight_norm"], [0.6, 0.7] * 50)
+    parameters = [{"name": "w", "unusual_from": None, **norms}]
+    write_log("run", [])
+    failure = {"cause": HOSTILE, "steps": steps, "parameters": parameters}
+    Path("run/failure.json").write_text(json.dumps(failure))
+    assert paramreg("report", "run").status == 0
+    page = Page("run/report.html")
+    assert {"2,000,050", "2,000,100", "0.6", "0.7"} <= set(page.texts["text"])
+    assert HOSTILE in cause_in(page) and "img" not in page.tags

@@ -25,6 +25,8 @@ _MAX_LABEL_LENGTH = 60
 _ALARM = "#cf222e"
 _LARGEST = 1e100  # matplotlib's tick arithmetic overflows near the largest float
 _NUMBERS = FuncFormatter(lambda x, _: f"{x:,.0f}" if 1e3 <= x < 1e6 else f"{x:.4g}")
+# The last 100 steps of a long run differ only in their last digits.
+_POSITIONS = FuncFormatter(lambda x, _: f"{x:,.0f}" if 1e3 <= x < 1e9 else f"{x:.4g}")
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "paramreg",
@@ -89,12 +91,13 @@ def worst_first_chart(lines: Sequence[Series], highlighted: int) -> str:
             steps, values = np.asarray(series.steps), np.asarray(series.values)
             colour = line_style(index)[0] if index < highlighted else "#c4ccd4"
             marker = "o" if len(steps) <= 25 else ""
-            width = 2.2 if index == 0 else 1.0
+            width = 2.2 if index == 0 and highlighted else 1.0
             axes.plot(steps, _drawable(values), color=colour, lw=width, marker=marker, ms=3)
             if index < highlighted and not np.isfinite(values).all():
                 _mark_top_edge(axes, steps[~np.isfinite(values)], colour)
         values = _drawable(np.concatenate([series.values for series in lines]))
-        if (values > 0).any():
+        positive = values[values > 0]
+        if len(positive) and positive.max() > 10 * positive.min():
             _use_log_scale(axes, values)
         axes.yaxis.set_major_formatter(_NUMBERS)
         axes.grid(axis="y")
@@ -205,7 +208,7 @@ def _table(by_name: Mapping[str, Series]) -> tuple[list[str], np.ndarray, np.nda
 def _label_axis(axes: Any, axis: str) -> None:
     axes.set_xlabel(axis)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=axis != "seconds", steps=[1, 2, 5, 10]))
-    axes.xaxis.set_major_formatter(_NUMBERS)
+    axes.xaxis.set_major_formatter(_POSITIONS)
 
 
 @contextlib.contextmanager
