@@ -69,6 +69,27 @@ def to_half(value: Expr, noise: Int32, dtype: torch.dtype, extra_bits: int) -> t
     return _keeping_nan(value, param), bits >> dropped_bits
 
 
+def rounded(value: Expr, noise: Int32, dtype: torch.dtype, extra_bits: int) -> Expr:
+    """Return what ``from_half`` gives for the results of ``to_half``, for measuring an update.
+
+    In bfloat16, it differs for values that round to zero or to infinity.
+    """
+    if dtype == torch.float16:
+        param, extra = to_half(value, noise, dtype, extra_bits)
+        stored_extra = _sign_extended(extra, extra_bits) if extra_bits else None
+        return from_half(_sign_extended(param, 16), stored_extra, dtype, extra_bits)
+    if extra_bits == 16:
+        return value
+    bits = (bits_of(value) + (noise >> extra_bits)) & -(1 << (16 - extra_bits))
+    return shortcut(select(value != value, bits_of(value), bits), bits, value == value).as_float()
+
+
+def _sign_extended(value: Int32, bits: int) -> Int32:
+    """Return what a load gives after the low ``bits`` of an integer were stored."""
+    sign = 1 << (bits - 1)
+    return ((value + sign) & (2 * sign - 1)) - sign
+
+
 def _keeping_nan(value: Expr, rounded: Int32) -> Int32:
     """Store a NaN as all ones, because rounding its bits could carry over and give zero."""
     return shortcut(select(value != value, 0xFFFF, rounded), rounded, value == value)

@@ -40,11 +40,6 @@ class MasterFormat(ABC):
         return self.dtype is not None and self.dtype.is_floating_point
 
     @property
-    def keeps_float32(self) -> bool:
-        """Whether a float32 value is stored without rounding."""
-        return self.bytes_per_element >= 2
-
-    @property
     def bytes_per_element(self) -> int:
         return 0 if self.dtype is None else self.dtype.itemsize
 
@@ -66,6 +61,10 @@ class MasterFormat(ABC):
     @abstractmethod
     def encode(self, value: Expr, noise: Int32, dtype: torch.dtype) -> Sequence[Expr]:
         """Return what to store in those tensors."""
+
+    def rounded(self, value: Expr, noise: Int32, dtype: torch.dtype) -> Expr:
+        """Return the full value that those tensors will then hold."""
+        return value
 
 
 class _Copy(MasterFormat):
@@ -96,6 +95,9 @@ class _ExtraBits(MasterFormat):
     def encode(self, value: Expr, noise: Int32, dtype: torch.dtype) -> Sequence[Expr]:
         param, extra = halves.to_half(value, noise, dtype, 8 * self.bytes_per_element)
         return (param.node,) if self.dtype is None else (param.node, extra.node)
+
+    def rounded(self, value: Expr, noise: Int32, dtype: torch.dtype) -> Expr:
+        return halves.rounded(value, noise, dtype, 8 * self.bytes_per_element)
 
 
 MASTER_FORMATS: dict[str, MasterFormat] = {

@@ -61,10 +61,12 @@ class Total(NamedTuple):
     """A reduction over a tensor, at ``position`` in its row of ``StepInputs.totals``.
 
     The entry is a float64 sum (of squares, for a norm) or a maximum. A NaN makes the maximum NaN.
+    No kernel reads a norm that ``is_only_reported``, so a relative error of 1e-6 is allowed there.
     """
 
     position: int
     op: Literal["sum", "mean", "norm", "max"]
+    is_only_reported: bool = False
 
 
 class Norm(enum.IntEnum):

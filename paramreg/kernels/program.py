@@ -58,8 +58,9 @@ class Program:
         traced = [tracer.new_value(before, grad, self._active), *tracer.state.values()]
         self.draws_random_numbers = any(node.op in DRAWS for node in in_order(traced))
         value, *new_state = with_random_numbers(traced)
-        self._stores, self._readable = storage.write_value(value, noise.stream(0)), {}
-        after = storage.value_as_stored(value, self._stores)
+        value_noise = noise.stream(0)
+        self._stores, self._readable = storage.write_value(value, value_noise), {}
+        after = storage.value_as_stored(value, value_noise)
         self._norms = dict(zip(Norm, (grad, after - before, after, before), strict=True))
         for number, (field, new) in enumerate(zip(tracer.state, new_state, strict=True), 1):
             if new is not old[field]:

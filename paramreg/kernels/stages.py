@@ -63,13 +63,11 @@ class Stages:
         stages: What to run, in order. Weights and state are written after all matrix stages.
         totals: How many totals each tensor has.
         buffers: How many buffers each tensor has, including temporary ones.
-        reported: How many of the first totals are only reported. No kernel reads those.
     """
 
     stages: tuple[Stage, ...]
     totals: int
     buffers: int
-    reported: int = 0
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -102,7 +100,7 @@ class _Cutter:
     ) -> None:
         self._stores, self._compute_dtype, self._buffers = stores, compute_dtype, buffers
         self._norms = norms
-        self._totals = self._reported = len(Norm) if norms else 0
+        self._totals = len(Norm) if norms else 0
         self._depth = _depths(in_order(stores.values()))
         self._barriers = [node for node in self._depth if node.op in BARRIERS]
         self._barriers.sort(key=lambda node: node.label if node.op == "rule_sum" else -1)
@@ -165,7 +163,7 @@ class _Cutter:
         for over, levels in (Per.COLUMN, [Per.COLUMN]), (Per.TENSOR, [Per.TENSOR, Per.RULE]):
             if stores := {b: value for b, value in self._stores.items() if b.per in levels}:
                 stages.append(self._kernel_over(over, levels, stores))
-        return Stages(tuple(stages), self._totals, self._buffers, self._reported)
+        return Stages(tuple(stages), self._totals, self._buffers)
 
     def _stages_of_pass(self, pass_index: int) -> list[Stage]:
         """Return a kernel over the elements, and the stages that finish its barriers."""
@@ -204,7 +202,7 @@ class _Cutter:
         for norm, value in self._norms.items():
             # The first pass reads the gradient, and the last one writes the weights.
             if pass_index == (0 if norm == Norm.GRAD else self._last):
-                totals[Total(int(norm), "norm")] = value
+                totals[Total(int(norm), "norm", is_only_reported=True)] = value
         kernel = Kernel(self._compute_dtype, stores, totals, column_sums)
         kernel = kernel.with_results(self._resolved(kernel.results))
         self._known |= found

@@ -65,12 +65,9 @@ class Storage:
         stored = self._master.encode(value, noise, self._dtype) if self._master else [value]
         return dict(zip(self._value_buffers, stored, strict=True))
 
-    def value_as_stored(self, value: Expr, stores: Mapping[Buffer, Expr]) -> Expr:
-        """Return what will be read back from the ``stores`` that ``write_value`` made."""
-        if self._master is None or self._master.keeps_float32:
-            return value
-        stored = [_sign_extended(stores[b], 8 * b.item_bytes) for b in self._value_buffers]
-        return self._master.decode(stored, self._dtype)
+    def value_as_stored(self, value: Expr, noise: Int32) -> Expr:
+        """Return what ``read_value`` will give after ``write_value``."""
+        return self._master.rounded(value, noise, self._dtype) if self._master else value
 
     def read_state(self, field: StateField) -> Expr:
         stored = [self.buffers[key].load() for key in field.keys]
@@ -84,9 +81,3 @@ class Storage:
         """Key the tensors by ``Buffer.place``. Buffers of integers get a view of the raw bits."""
         found = ((self.buffers[key], t) for key, t in tensors.items() if t is not None)
         return {b.place: t.view(b.dtype) if b.holds_ints and b.dtype else t for b, t in found}
-
-
-def _sign_extended(value: Expr, bits: int) -> Expr:
-    """Return what a load gives after the low ``bits`` of an integer were stored."""
-    sign = 1 << (bits - 1)
-    return (((Int32(value) + sign) & (2 * sign - 1)) - sign).node

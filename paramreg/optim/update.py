@@ -120,7 +120,7 @@ class Update:
     def _reduce_over_shards(self, kernel: Kernel) -> None:
         totals, groups = self._inputs.totals, self.group.key.shard_groups
         # The norms that are only reported are reduced once, at the end of the step.
-        needed = [t for t in kernel.totals if t.position >= self.group.stages.reported]
+        needed = [t for t in kernel.totals if not t.is_only_reported]
         for is_max, reduce in (False, sharding.sum_over_shards), (True, sharding.max_over_shards):
             if positions := [t.position for t in needed if (t.op == "max") == is_max]:
                 totals[:, positions] = reduce(totals[:, positions].contiguous(), groups)

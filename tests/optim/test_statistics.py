@@ -121,6 +121,17 @@ def test_the_gradient_norm_is_unscaled_and_before_clipping(fast_target):
     check_step(optimizer, factor=1 / optimizer.loss_scale)
 
 
+@pytest.mark.parametrize("scale", [1e-30, 1e-21, 0.0, 1e19, 1e30, math.nan])
+def test_norms_whose_squares_do_not_fit_in_float32(scale, fast_target):
+    values = torch.linspace(1, 2, 1000, device=fast_target.device)
+    model = model_of(values * scale, values * torch.where(values > 1.5, scale, 1))
+    rule = pr.SGD(lr=0.5)
+    optimizer = pr.RegistryOptimizer(model, rule, backend=fast_target.backend, statistics=True)
+    for param in model:
+        param.grad = param.detach().flip(0)
+    check_step(optimizer)
+
+
 def test_complex_parameters_count_both_parts():
     model = model_of(torch.full((3,), 1 + 2j))
     model[0].grad = torch.full((3,), 3 - 4j)
@@ -187,7 +198,7 @@ def test_an_outcome_keeps_its_numbers_and_can_be_pickled():
 
 
 def lookup(model, indices):
-    return brew.embedding_bag(model, indices, None, "table", 500, 6).sum()
+    return brew.embedding_bag(model, indices, None, "table", 700, 6).sum()
 
 
 @pytest.mark.parametrize("form", list(FORMATS)[:2])
@@ -208,7 +219,7 @@ def check_sparse_table(form, backend, device, monkeypatch, **more):
         if step == 3:
             table.detach()[100:] *= 2
         (model(indices.to(device)) * scale).backward()
-        grad = torch.zeros(500, 6).index_add_(0, indices.flatten(), torch.full((4, 6), 1.0 * scale))
+        grad = torch.zeros(700, 6).index_add_(0, indices.flatten(), torch.full((4, 6), 1.0 * scale))
         check_step(optimizer, grads={"table.weight": grad})
     assert reads == [0, 3]
 

@@ -106,7 +106,20 @@ def main(device: torch.device) -> None:
         for (name, shapes), target in zip(SETS.items(), targets, strict=True):
             steps = [make(shapes, device) for make in (contest.peer, contest.ours)]
             report(f"{name}: {contest.work}", *median_ms(steps, device), target)
+    statistics(device)
     bandwidth(device)
+
+
+def statistics(device: torch.device) -> None:
+    """The same tensors, stepped with and without the three norms of each parameter."""
+    for (name, shapes), most in zip(SETS.items(), (0.1, 0.3), strict=True):
+        params = parameters(shapes, device)
+        steps = [
+            pr.RegistryOptimizer(params, pr.AdamW(), statistics=on).step for on in (False, True)
+        ]
+        report(
+            f"{name}: AdamW with statistics / without", *median_ms(steps, device), 1 / (1 + most)
+        )
 
 
 def bandwidth(device: torch.device) -> None:

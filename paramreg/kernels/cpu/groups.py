@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from llvmlite import ir
 
@@ -110,10 +110,11 @@ class GroupLoop:
     def _pointer(self, buffer: Buffer) -> Value:
         return self._emit.at(self._task.pointers[buffer], self.at)
 
-    def write(self) -> None:
+    def write(self, leave_out: Collection[Total]) -> None:
         """Store the group's elements, or add them to a total or to column sums."""
         task, emit, lanes = self._task, self._emit, self._lanes
-        outputs = {key: self.value_of(node) for key, node in element_outputs(self._kernel).items()}
+        nodes = element_outputs(self._kernel).items()
+        outputs = {key: self.value_of(node) for key, node in nodes if key not in leave_out}
         for target, vectors in outputs.items():
             if isinstance(target, Total):
                 for vector in vectors:

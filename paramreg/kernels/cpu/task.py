@@ -187,6 +187,10 @@ class Task(Arguments):
             term = emit.fmul(term, term, flags=flags) if total.op == "norm" else term
             emit.store(emit.fadd(emit.load(running), term, flags=flags), running)
 
+    def add_squares(self, total: Total, squares: Value) -> None:
+        """Add a float64 vector of squares to a norm."""
+        self.emit.update(self._running[total][1], self.emit.fadd, squares)
+
     def store_totals(self) -> None:
         emit, partials = self.emit, self.row_of("partials", FLOAT64, self.task_index)
         results = emit.select(emit.less(ZERO, self.is_alone), self._totals, partials)

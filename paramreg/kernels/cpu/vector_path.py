@@ -13,6 +13,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from paramreg.kernels.cpu.block_norms import BlockNorms, summed_by_block
 from paramreg.kernels.cpu.compiler import Target
 from paramreg.kernels.cpu.emitter import (
     AS_WRITTEN,
@@ -86,7 +87,8 @@ class VectorPath:
         with emit.while_(lambda: emit.less(emit.load(position), length), AS_WRITTEN):
             start = emit.load(position)
             left = emit.sub(length, start)
-            left = emit.minimum(left, INT64(BLOCK)) if self._early_loops else left
+            if self._early_loops or summed_by_block(self._kernel):
+                left = emit.minimum(left, INT64(BLOCK))
             in_groups = self._in_whole_groups(left)
             count = emit.select(emit.less(ZERO, in_groups), in_groups, left)
             block = _Block(start, count, ZERO, ZERO)
@@ -162,8 +164,11 @@ class VectorPath:
             with ordinary:
                 for buffer, node in self._phases.stores_at(Per.BLOCK).items():
                     task.store(buffer, self._of_block(node, block), block.number)
+                norms = BlockNorms(task, kernel, self._lanes.count)
                 with self._each_group(block, len(self._early_loops)) as loop:
-                    loop.write()
+                    norms.include(loop)
+                    loop.write(leave_out=summed_by_block(kernel))
+                norms.add_to_totals(block.count)
             with otherwise:
                 # Where it gets only a tensor's last few elements, vectorising it is wasted time.
                 hints = () if kernel.requires or kernel.by_rows else AS_WRITTEN
