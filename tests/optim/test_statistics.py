@@ -211,7 +211,7 @@ def check_sparse_table(form, backend, device, monkeypatch, **more):
     monkeypatch.setattr(convert, "squared_norm", lambda *args: reads.append(step) or read(*args))
     dtype, settings = FORMATS[form]
     model = pr.ModelHelper(lookup).build(torch.zeros(1, 1, dtype=int)).to(device, dtype)
-    rule = pr.RowWiseAdagrad(lr=0.5, **settings, **more)
+    rule = pr.Adagrad(lr=0.5, **settings, **more)
     options = {"backend": backend, "statistics": True, "max_grad_norm": 100}
     optimizer, table = pr.RegistryOptimizer(model, rule, **options), model.table.weight
     for step in range(5):
@@ -292,6 +292,12 @@ def test_a_device_waits_for_no_number_of_a_step_until_one_is_read(sim):
         assert outcome.is_spike == (step == 11) == (statistics["0"].update_norm == 0)
         assert sim.counts["waits"] > 0
     assert optimizer.updates == 12
+
+    # Step counts are on the host, so a step must learn whether the one before it was skipped.
+    sim.reset()
+    for _ in range(3):
+        optimizer.step()
+    assert sim.counts["waits"] == 2 and sim.counts["to_host"] == 3 * 8
 
 
 def test_prodigys_distance_can_be_read():
