@@ -51,7 +51,7 @@ def mask_inputs(keys: np.ndarray, thresholds: np.ndarray) -> dict[str, np.ndarra
     return {
         "key0": keys[:, 0],
         "key1": keys[:, 1],
-        "none_active": np.where(thresholds, 0, 0x7FFFFFFF),  # lifts every hash over the limit
+        "none_active": np.where(thresholds, 0, 0x7FFFFFFF),  # makes every hash exceed the limit
         "last_active": np.maximum(thresholds - 1, 0) - (1 << 31),
     }
 

@@ -117,11 +117,11 @@ class Launcher(ABC):
         self.grads, self.present = grads, np.array([grad is not None for grad in grads])
 
     def take_if_plain(self, grads: list[Any]) -> bool:
-        """Take these ``p.grad`` tensors and return True, if all can be used just as they are."""
+        """Accept these ``p.grad`` tensors and return True, if none needs a copy or a cast."""
         return False
 
     def release_gradients(self) -> None:
-        """Let go of the gradients, so that ``zero_grad`` frees their memory."""
+        """Drop the references to the gradients, so that ``zero_grad`` frees their memory."""
         self.grads = ()
 
     def working_on(self, inputs: StepInputs) -> np.ndarray:

@@ -58,7 +58,7 @@ def _sign_test(assumed: Collection[StateField]) -> Callable[[Expr], bool]:
 
 
 def _unpaired_factors(node: Expr) -> frozenset[Expr]:
-    """Return the factors of a product that are left when its squares are taken out."""
+    """Return the factors that occur an odd number of times in a product."""
 
     @functools.cache
     def factors(part: Expr) -> frozenset[Expr]:

@@ -4,9 +4,8 @@
 matches them by key and shape, and casts to their dtype. So the saved form must not depend on the
 mesh, even though a tensor whose shards cut 8-bit blocks keeps 16-bit state.
 
-Such state is saved as int32 values, beside the bounds of its blocks. The low byte is the 8-bit
-code, which is all that a cast to int8 keeps. The bytes above it are the 16 bits and a marker, so a
-run on the same mesh resumes exactly. A cast from int8 leaves no marker, and then the code is used.
+Such state is saved in the form of ``formats.packed``, beside the bounds of its blocks. A run on the
+same mesh then resumes exactly from the 16 bits, and any other run can use the 8-bit codes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,14 +15,12 @@ import torch
 from torch import Tensor
 
 from paramreg import shards
-from paramreg.formats import STATE_FORMATS, StateFormat, state_format_of
+from paramreg.formats import StateFormat, packed
 from paramreg.kernels import convert
 from paramreg.kernels.layout import StateLayout
 from paramreg.registry.tensors import full_tensor, like_shards, local, local_part
 from paramreg.rules.expression import Per
 from paramreg.shards import Splits, is_sharded
-
-_MARKER = 1 << 24
 
 
 def for_saving(layout: StateLayout, state: Mapping[str, Any]) -> dict[str, Any]:
@@ -42,23 +39,18 @@ def for_saving(layout: StateLayout, state: Mapping[str, Any]) -> dict[str, Any]:
     return saved
 
 
-def saved_format_of(value: Tensor) -> StateFormat:
-    """Like ``state_format_of``, but it also recognises the int32 form."""
-    return STATE_FORMATS[8] if value.dtype == torch.int32 else state_format_of(value)
-
-
 def local_values(saved: Mapping[str, Any], key: str, like: Tensor) -> Tensor:
     """Decode saved state of any format, shape and sharding, for the local elements of ``like``."""
-    first, found = saved[key], saved_format_of(saved[key])
+    first, found = saved[key], packed.saved_format_of(saved[key])
     if found.holds_floats:
         first = first if first.shape == like.shape else full_tensor(first).reshape(like.shape)
         return local_part(first, like).to(like.device)
-    codes = like_shards(first, local(first).to(torch.int8))
+    is_packed = packed.is_packed(first)
+    codes = like_shards(first, packed.codes_of(local(first))) if is_packed else first
     values = _decoded(found, [codes, *(saved[each] for each in found.keys(key)[1:])], like)
-    if first.dtype != torch.int32:
-        return values
-    packed = local_part(first, like).to(like.device)
-    return torch.where(packed >> 24 == 1, (packed >> 8 << 16).view(torch.float32), values)
+    return (
+        packed.values_of(local_part(first, like).to(like.device), values) if is_packed else values
+    )
 
 
 def _packed(layout: StateLayout, values: Any) -> tuple[Tensor, Tensor]:
@@ -69,11 +61,10 @@ def _packed(layout: StateLayout, values: Any) -> tuple[Tensor, Tensor]:
     shape = layout.shape_at(Per.BLOCK)
     bounds = rows.new_empty((*rows.shape[: len(shape) - 1], shape[-1]), dtype=torch.int32)
     convert.write_state(layout.unsharded_format, [codes, bounds], rows.float())
-    packed = (local(values).view(torch.int16).int() & 0xFFFF) << 8
-    packed |= (_taken(codes, by_columns, values).int() & 0xFF) | _MARKER
+    both = packed.pack(local(values), _taken(codes, by_columns, values))
     placements = shards.placements_for(by_rows, values)
     bounds = shards.from_local(bounds, shape, values.device_mesh, placements)
-    return like_shards(values, packed), bounds
+    return like_shards(values, both), bounds
 
 
 def _decoded(found: StateFormat, parts: Sequence[Tensor], like: Tensor) -> Tensor:

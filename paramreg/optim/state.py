@@ -10,6 +10,7 @@ from torch import Tensor
 from paramreg import shards
 from paramreg.errors import RegistryError
 from paramreg.formats import BLOCK, possible_state_keys
+from paramreg.formats.packed import saved_format_of
 from paramreg.kernels import convert
 from paramreg.kernels.layout import (
     StateField,
@@ -18,7 +19,7 @@ from paramreg.kernels.layout import (
     compute_dtype,
 )
 from paramreg.optim.offload.memory import is_offloaded
-from paramreg.optim.saved_shards import local_values, saved_format_of
+from paramreg.optim.saved_shards import local_values
 from paramreg.registry import ParamInfo
 from paramreg.registry.tensors import (
     copy_full,

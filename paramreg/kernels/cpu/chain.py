@@ -12,7 +12,7 @@ from paramreg.kernels.cpu.threads import Calls
 
 
 def chained(links: Sequence[Calls]) -> Calls:
-    """Join calls that have the same tasks, each of which covers a whole tensor."""
+    """Merge the calls of several kernels. They must share tasks that each cover a whole tensor."""
     pairs = [(calls.kernel, calls.arguments.ctypes.data) for calls in links]
     arguments = np.array([*pairs, (0, 0)], np.int64)
     return Calls(_compiled().address, arguments, links[0].tasks, links[0].elements, links)

@@ -60,7 +60,7 @@ class CpuLauncher(TableLauncher):
         self._run(kernel, inputs, self.working_on(inputs))
 
     def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
-        """A tensor that fits in one task runs all the kernels at once, while it is in the cache."""
+        """Run all the kernels on each small tensor in one task, while it is still in the cache."""
         working = self.working_on(inputs)
         if len(kernels) > 1 and all(k.over == Per.ELEMENT and not k.by_rows for k in kernels):
             small = working & (self._sizes > 0) & (self._sizes <= _ELEMENTS_PER_TASK)

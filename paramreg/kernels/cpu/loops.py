@@ -107,7 +107,7 @@ def _kept_by_each(loops: list[list[Expr]]) -> list[list[Expr]]:
 
 
 def _needed_for(goals: Iterable[Expr], known: set[Expr]) -> dict[Expr, None]:
-    """Return the per-element values that lead to these goals, going back no further than known."""
+    """Return the per-element values that the goals depend on. The search stops at ``known``."""
     found, pending = dict[Expr, None](), [node for node in goals if node.per in VARIES_WITHIN_BLOCK]
     while pending:
         if (node := pending.pop()) not in found:

@@ -9,8 +9,8 @@ from paramreg.kernels.cpu.compiler import compile_function
 from paramreg.kernels.cpu.primitives import int64_at
 
 _ENTRIES_PER_PART = 1 << 16
-_MOST_PART_BITS = 4
-_MOST_DIGIT_BITS = 11
+_MAX_PART_BITS = 4
+_MAX_DIGIT_BITS = 11
 
 
 def sort_tasks(indices: int, order: int, count: int, rows: int) -> list[tuple[int, ...]]:
@@ -19,7 +19,7 @@ def sort_tasks(indices: int, order: int, count: int, rows: int) -> list[tuple[in
     A long list is split by the rows' lowest bits, so that one table keeps many threads busy. The
     last argument of a task is set to 1 if an index is out of range.
     """
-    part_bits = min((count // _ENTRIES_PER_PART).bit_length(), _MOST_PART_BITS)
+    part_bits = min((count // _ENTRIES_PER_PART).bit_length(), _MAX_PART_BITS)
     row_bits = max(rows - 1, 0).bit_length()
     shared = (indices, order, count, rows, row_bits, part_bits)
     return [(*shared, part, 0) for part in range(1 << part_bits)]
@@ -53,7 +53,7 @@ def _sort_part(arguments: int, task: int) -> None:
         filled += (indices[entry] & part_mask) == part
 
     bits_left = max(row_bits - part_bits, 1)
-    passes = -(-bits_left // _MOST_DIGIT_BITS)
+    passes = -(-bits_left // _MAX_DIGIT_BITS)
     digit_bits = -(-bits_left // passes)
     digit_mask = (1 << digit_bits) - 1
     starts = np.empty(digit_mask + 2, np.int64)

@@ -18,8 +18,8 @@ from paramreg import torch_private
 from paramreg.kernels.cpu.compiler import compile_function
 from paramreg.kernels.cpu.primitives import call_kernel, fetch_and_add, int64_at
 
-_FEWEST_ELEMENTS_FOR_THREADS = 1 << 16
-_TURNS_PER_THREAD = 32
+_MIN_ELEMENTS_FOR_THREADS = 1 << 16
+_BATCHES_PER_THREAD = 32
 
 _forked = False  # GNU OpenMP's pool does not survive a fork
 
@@ -47,7 +47,7 @@ def run_calls(work: Sequence[Calls]) -> None:
     """Make all the calls on as many threads as torch uses."""
     if not work:
         return
-    worthwhile = sum(calls.elements for calls in work) >= _FEWEST_ELEMENTS_FOR_THREADS
+    worthwhile = sum(calls.elements for calls in work) >= _MIN_ELEMENTS_FOR_THREADS
     parallel_for = _parallel_for() if worthwhile and not _forked else None
     threads = torch.get_num_threads() if parallel_for else 1
     rows = [
@@ -61,7 +61,7 @@ def run_calls(work: Sequence[Calls]) -> None:
         raise RuntimeError("torch could not start its threads.")
 
 
-def _take_turns(first_thread: int, end_thread: int, table: int) -> None:
+def _run_tasks(first_thread: int, end_thread: int, table: int) -> None:
     """Claim tasks a few at a time, so that no thread waits long for a slower one.
 
     A row of the table holds a kernel, its arguments, and three counts of tasks: in all, for each
@@ -69,10 +69,10 @@ def _take_turns(first_thread: int, end_thread: int, table: int) -> None:
     """
     row = int64_at(table)
     while row[0]:
-        turn, first = 1 + row[3] // _TURNS_PER_THREAD, 0
+        batch, first = 1 + row[3] // _BATCHES_PER_THREAD, 0
         while first < row[2]:
-            first = fetch_and_add(table + 32, turn)
-            for task in range(first, min(first + turn, row[2])):
+            first = fetch_and_add(table + 32, batch)
+            for task in range(first, min(first + batch, row[2])):
                 call_kernel(row[0], row[1], task)
         table += 40
         row = int64_at(table)
@@ -80,7 +80,7 @@ def _take_turns(first_thread: int, end_thread: int, table: int) -> None:
 
 @functools.cache
 def _compiled() -> Any:
-    return compile_function(_take_turns)
+    return compile_function(_run_tasks)
 
 
 @functools.cache
