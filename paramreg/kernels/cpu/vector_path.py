@@ -36,7 +36,7 @@ from paramreg.rules.expression import CONDITIONS, Expr, Per
 
 _BLOCKS_PER_SPAN = 8
 _PADDING = 80  # elements
-_BYTES_AHEAD = 2304  # not a multiple of the page size, or the lines would compete for a cache set
+_BYTES_AHEAD = 1088  # not a multiple of the page size, or the lines would compete for a cache set
 
 
 class _Block(NamedTuple):
