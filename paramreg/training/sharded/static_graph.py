@@ -52,6 +52,7 @@ class StaticSharded(Sharded):
     FSDP2's root is a module around the task's loss, so the loss may call any part of the model.
     The root holds the parameters that belong to no single unit. FSDP2 trains one dtype for each
     module, so a unit's parameters of another dtype go to the root too, with a root for each dtype.
+    An embedding that is tied to the output layer gets a root of its own, so it can be freed early.
 
     Args:
         units: The names of the modules to shard.
@@ -82,12 +83,20 @@ class StaticSharded(Sharded):
         for name in sorted(by_unit, key=len, reverse=True):  # inner units before outer ones
             rest += self._shard(find_modules(model, [name])[0], by_unit[name], rows)
         self._roots: list[Any] = []
+        for info in [info for info in rest if _tied_head(model, info)]:
+            rest.remove(info)
+            self._shard(self._add_root(), [info], rows)
+            with self._changes.recording(model):
+                _free_after_head(self._roots[-1], model, info)
         while rest or not self._roots:
-            self._roots.append(_Root(self._roots[-1] if self._roots else model))
-            rest = self._shard(self._roots[-1], rest, rows)
+            rest = self._shard(self._add_root(), rest, rows)
         self._initialize_fsdp([info.param for info in infos if info.name in trained])
         job.barrier()  # creating the group must not take longer than its short timeout
         self._failure_group = dist.new_group(backend="gloo", timeout=FAILURE_TIMEOUT)
+
+    def _add_root(self) -> nn.Module:
+        self._roots.append(_Root(self._roots[-1] if self._roots else self.model))
+        return self._roots[-1]
 
     def _shard(
         self, module: Any, infos: list[ParamInfo], rows: dict[str, Tensor]
@@ -185,6 +194,36 @@ class _Root(nn.Module):
 
     def forward(self, function: Callable[[], Any]) -> Any:
         return self.inner(function) if isinstance(self.inner, _Root) else function()
+
+
+def _tied_head(model: nn.Module, info: ParamInfo) -> nn.Module | None:
+    """Return the linear layer that shares this weight with a plain embedding, if there is one."""
+    owners = find_modules(model, [key.rpartition(".")[0] for key in info.keys])
+    by_forward: dict[Any, nn.Module] = {type(owner).forward: owner for owner in owners}
+    is_tied = len(info.keys) == 2 and by_forward.keys() == {nn.Embedding.forward, nn.Linear.forward}
+    return by_forward[nn.Linear.forward] if is_tied else None
+
+
+def _free_after_head(root: Any, model: nn.Module, info: ParamInfo) -> None:
+    """Free a tied weight after the output layer's backward pass, which is the last to read it."""
+    head: Any = _tied_head(model, info)
+    users = [m for m in model.modules() if any(param is info.param for param in m.parameters())]
+    is_first_call = False
+
+    def on_forward(*_: object) -> None:
+        nonlocal is_first_call
+        # train.recompute replaces a module's forward, and would run it again in backward.
+        is_first_call = not any("forward" in vars(module) for module in users)
+
+    @torch.compiler.disable
+    def on_head(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        nonlocal is_first_call
+        if is_first_call and inputs and inputs[0].grad_fn is not None:
+            inputs[0].register_hook(lambda _: root.reshard())
+        is_first_call = False  # the first call in forward is the last in backward
+
+    root.register_forward_pre_hook(on_forward)
+    head.register_forward_pre_hook(on_head)
 
 
 def _blank(like: Tensor, device: torch.device) -> nn.Parameter:

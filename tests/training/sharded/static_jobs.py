@@ -139,6 +139,25 @@ def collectives_in_forward(name):
     return counts
 
 
+def tied_bytes_in_backward():
+    """The size of the gathered tied weight whenever the last block's backward pass begins."""
+    sizes, loss = [], CausalLM.loss
+
+    def watching(task, model, batch):
+        storage = model.lm_head.weight.untyped_storage()
+
+        def watch(block, inputs, output):
+            if output.requires_grad:
+                output.register_hook(lambda _: sizes.append(storage.nbytes()))
+
+        with model.model.layers[-1].mlp.register_forward_hook(watch):
+            return loss(task, model, batch)
+
+    with mock.patch.object(CausalLM, "loss", watching):
+        finetune("full", None, train={"steps": 1}).fit()
+    return sizes
+
+
 @attrs.define(kw_only=True)
 class FailsToEvaluate(Static):
     failing: tuple[int, ...]
@@ -180,6 +199,7 @@ def on_four_ranks(root):
     for name in ("full", "lora"):
         seen[f"forward {name}"] = collectives_in_forward(name)
         finetune(name, root / "resumed" / name).fit(resume=True)
+    seen["tied bytes"] = tied_bytes_in_backward()
 
     train = {"strategy": "fsdp", "backend": "torch", "steps": 1, "batch_size": 2}
     trainer = toy_trainer(Static(counts_batches=True), train=train)

@@ -70,6 +70,11 @@ def test_a_stage_that_changes_the_context_does_not_gather_the_model(seen):
 
 
 @slow
+def test_a_tied_embedding_is_freed_before_the_blocks_run_backward(seen):
+    assert [own["tied bytes"] for own in seen] == [[0, 0]] * 4
+
+
+@slow
 def test_a_repeated_batch_leaves_the_buffers_alone(seen):
     assert seen[0]["batches"] == 2 / 4  # the mean over four ranks, of which two had a sample
 
