@@ -18,7 +18,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import paramreg as pr
-from paramreg.training import Train, launch, ranks
+from paramreg.tasks.causal_lm import CausalLM, Lora
+from paramreg.training import Data, Train, launch, ranks
 
 RANKS, STEPS, CONTEXT = 4, 3, 8
 
@@ -102,11 +103,47 @@ CASES = {
 }
 
 
+# The sizes of a Llama, and whether it gets adapters. causal_lm runs on stock FSDP2.
+LLAMA = {
+    "vocab_size": 16384,
+    "hidden_size": 640,
+    "intermediate_size": 1728,
+    "num_hidden_layers": 12,
+}
+LLAMA_CASES = {
+    "llama": (False, False),
+    "tied llama": (True, False),
+    "llama with LoRA": (False, True),
+}
+
+
+def write_llamas(root, tied):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0, "a": 1, "b": 2}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>")
+    for name, sizes in (("tiny", dict.fromkeys(LLAMA, 8)), ("full", LLAMA)):
+        config = transformers.LlamaConfig(**sizes, num_attention_heads=4, tie_word_embeddings=tied)
+        transformers.LlamaForCausalLM(config).save_pretrained(root / name)
+        tokenizer.save_pretrained(root / name)
+    (root / "texts.jsonl").write_text('{"text": "a b b a b a b"}\n' * 10 * RANKS)
+
+
+def settings_of(case, root):
+    if case in CASES:
+        return *CASES[case], Data()
+    lora = Lora() if LLAMA_CASES[case][1] else None
+    tasks = (CausalLM(model=root / name, context=CONTEXT, lora=lora) for name in ("tiny", "full"))
+    return *tasks, pr.AdamW(), RANKS, Data(train=root / "texts.jsonl")
+
+
 def peak_bytes():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def train_and_resume(task, rule, batch_size, out):
+def train_and_resume(task, rule, batch_size, data, out):
     """Build, train, save while training, evaluate and write the weights. Then resume for a step."""
     for steps in (STEPS - 1, STEPS):
         train = Train(
@@ -117,7 +154,7 @@ def train_and_resume(task, rule, batch_size, out):
             strategy="fsdp",
             device="cpu",
         )
-        trainer = pr.Trainer(task, optimizer=rule, train=train, out=out)
+        trainer = pr.Trainer(task, data=data, optimizer=rule, train=train, out=out)
         trainer.fit(resume=True)
         parameters = sum(param.numel() for param in trainer.model.parameters())
         del trainer
@@ -126,7 +163,7 @@ def train_and_resume(task, rule, batch_size, out):
 
 
 def on_each_rank(case, root):
-    tiny, large, *settings = CASES[case]
+    tiny, large, *settings = settings_of(case, root)
     train_and_resume(tiny, *settings, root / "empty")
     empty = peak_bytes()
     parameters = train_and_resume(large, *settings, root / "large")
@@ -137,13 +174,15 @@ def on_each_rank(case, root):
 
 def measure(case, size):
     with tempfile.TemporaryDirectory() as root, contextlib.chdir(Path(__file__).parents[1]):
+        if case in LLAMA_CASES:
+            write_llamas(Path(root), tied=LLAMA_CASES[case][0])
         if status := launch(size, [case, root], module="benchmarks.sharding"):
             raise SystemExit(status)
         return json.loads(Path(root, "peaks.json").read_text())
 
 
 def main():
-    for case in CASES:
+    for case in (*CASES, *LLAMA_CASES):
         (parameters, (alone,)), (_, peaks) = measure(case, 1), measure(case, RANKS)
         print(
             f"{case}, {parameters / 1e6:.0f} million parameters: "
