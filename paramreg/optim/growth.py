@@ -48,7 +48,7 @@ class Origin(NamedTuple):
 
 def saved_families(groups: Iterable[Mapping[str, Any]]) -> dict[str, type | None]:
     """Return the ``Rule.state_family`` of each parameter of a ``state_dict``'s groups, by name."""
-    by_name = {}
+    by_name: dict[str, Any] = {}
     for record in (json.loads(group[RECORD_KEY]) for group in groups):
         families = {}
         for index, rule in enumerate(record["rules"]):

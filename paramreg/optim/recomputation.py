@@ -26,7 +26,7 @@ class RecomputationGuard:
 
     def watch(self, param: Any, name: str) -> None:
         if type(param) is nn.Parameter:  # a subclass may have a __torch_function__ of its own
-            param._updated_name, param.__class__ = name, _UpdatedParameter
+            vars(param)["_updated_name"], param.__class__ = name, _UpdatedParameter
             self._watched.append(param)
 
     def remove(self) -> None:

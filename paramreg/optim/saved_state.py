@@ -221,7 +221,7 @@ def _with_chosen_storage(
     """
     rule, wanted = saved.rule, storage_settings(entry.info.optimizer)
     chosen = {name: ADDED_FIELDS[name] for name in storage_settings(rule)} | wanted
-    changes = {}
+    changes: dict[str, Any] = {}
     for names in ("state_bits", "master"), ("offload",):
         is_unrelated = wanted.keys().isdisjoint(names) and family_of(rule) != entry.family
         if not is_unrelated and any(wanted.get(n) != saved.first_storage.get(n) for n in names):

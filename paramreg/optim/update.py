@@ -147,7 +147,7 @@ class Update:
     def _take_column_means(self, stage: ColumnMeans) -> None:
         group, sums = self.group, self._flat.pop(stage.sums)
         sharding.sum_over_shards(sums, group.key.groups_cutting_columns)
-        parts = self._inputs.temporaries.pop(stage.sums.place)
+        parts: Any = self._inputs.temporaries.pop(stage.sums.place)
         working = np.flatnonzero(self._working).tolist()
         heights = [float(group.resolved(index).layout.view[1]) for index in working]
         torch_private.divide_each([parts[index] for index in working], heights)
