@@ -217,7 +217,9 @@ def check_a_sample():
 
 
 def check_real_model():
-    rules = [pr.Muon(lr=0.1, normalize=True), pr.Adafactor(), pr.SOAP(lr=0.1)]
+    # These gradients differ by rounding, which would choose the basis of a matrix's longer side.
+    soap = pr.SOAP(lr=0.1, eps=1e-3, max_precondition_dim=6)
+    rules = [pr.Muon(lr=0.1, normalize=True), pr.Adafactor(), soap]
     check_fsdp_over_tensor_parallelism(rules)
 
 
