@@ -30,6 +30,7 @@ _pinned = set()  # the addresses of host storages
 class Module(backend_registration._DummyBackendModule):
     """``torch.sim``."""
 
+    _initialized = True  # without it, activation checkpointing ignores the device's random state
     Stream, Event = streams.Stream, streams.Event
     current_stream = staticmethod(streams.current_stream)
     synchronize = staticmethod(streams.synchronize)
