@@ -9,7 +9,7 @@ import torch
 from benchmarks import against, peers
 from llvmlite.binding import get_host_cpu_name
 
-ANY_DEVICE = ("dense", "rules", "memory", "sparse", "training_step")
+ANY_DEVICE = ("dense", "rules", "memory", "sparse", "training_step", "offload")
 CPU_ONLY = (
     *("formats", "footprint", "startup", "text", "streams"),
     *("ranks", "sharding", "sharded_step", "finetune", "data_files", "gpu_instructions"),
