@@ -56,7 +56,7 @@ def redistribute(tensor: Any, placements: Sequence[Any]) -> Any:
     if tensor.is_meta or tensor.device.type == mesh.device_type:
         return tensor.redistribute(placements=placements)
     part = tensor.to_local().to(mesh.device_type)
-    moved = shards.from_local(part, tensor.shape, mesh, tensor.placements)
+    moved: Any = shards.from_local(part, tensor.shape, mesh, tensor.placements)
     result = moved.redistribute(placements=placements).to_local().to(tensor.device)
     return shards.from_local(result, tensor.shape, mesh, placements)
 

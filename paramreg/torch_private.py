@@ -117,7 +117,7 @@ def as_subclass(kind: type, data: Tensor, requires_grad: bool) -> Any:
 
 def pass_as_parameter(tensor: Tensor) -> Tensor:
     """Make ``isinstance(tensor, nn.Parameter)`` true, as ``Module.get_parameter`` requires."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
     return tensor
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -190,14 +190,16 @@ def _check_changes(config: Path, experiment: Config, allow_changed_data: bool) -
     return list(lines.values())
 
 
-def _changes_to_later_stages(run: Path, saved: dict[str, Any], new: dict[str, Any]) -> set[str]:
+def _changes_to_later_stages(
+    run: Path, saved: Mapping[str, Any], new: Mapping[str, Any]
+) -> set[str]:
     """Return the changed keys that concern only stages which have not begun, such as added ones."""
     newest, _ = checkpoints.newest_sound(run)
     if newest is None:
         return set()
     begun = checkpoints.read_progress(newest).stage + 1
 
-    def begun_stages(config: dict[str, Any]) -> list[dict[str, Any]]:
+    def begun_stages(config: Mapping[str, Any]) -> list[dict[str, Any]]:
         length = {key: config["train"].get(key) for key in ("steps", "epochs")}
         return [stage | {"name": None} for stage in config.get("stages") or [length]][:begun]
 

@@ -8,7 +8,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import attrs
 import torch
@@ -81,7 +81,7 @@ def export_calls(
 def _trace(module: nn.Module, call: Call, strict: bool) -> torch.export.ExportedProgram:
     # Copies, since the program stores its example inputs, and a view would bring its whole base.
     args, kwargs = map_tensors(torch.clone, call)
-    shapes = torch.export.ShapesCollection()
+    shapes = cast(Any, torch.export.ShapesCollection())
     for leaf in torch_private.pytree().tree_leaves((args, kwargs)):
         if isinstance(leaf, Tensor):
             shapes[leaf] = [Dim.AUTO if size > 1 else Dim.STATIC for size in leaf.shape]
@@ -168,6 +168,7 @@ def _like(example: Any, plain: Any) -> Any:
     if isinstance(example, _SEQUENCES):
         items = [_like(*pair) for pair in zip(example, plain, strict=True)]
         return type(example)(*items) if hasattr(example, "_fields") else type(example)(items)
+    assert isinstance(plain, dict)
     if type(example) is dict:
         return {key: _like(example[key], item) for key, item in plain.items()}
     record = copy.copy(example)

@@ -58,7 +58,7 @@ class BaseModel:
         """Return the files that a weight file refers to. Raise if they are gone or have changed."""
         record, run = json.loads(metadata[METADATA_KEY]), _run_folder(weights)
         expected, hub = record["sha256"], record["hub"] and tuple(record["hub"])
-        problems = {}
+        problems: dict[Path, str | None] = {}
         for folder in (run / OWN_COPY, run / record["relative_folder"], Path(record["folder"])):
             folder = folder.resolve()
             problems[folder] = problems.get(folder) or checksums.first_problem(folder, expected)

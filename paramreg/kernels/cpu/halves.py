@@ -25,7 +25,7 @@ def without_halves(kernel: Kernel, grad_dtype: torch.dtype, target: Target) -> K
             new[node] = conversions.widened(Int32(load), dtype) if dtype in HALF_DTYPES else load
         elif node.op == "rounded":
             new[node] = conversions.widened(
-                conversions.narrowed(*arguments, node.label), node.label
+                conversions.narrowed(arguments[0], node.label), node.label
             )
         else:
             new[node] = Expr(node.op, *arguments, label=node.label, per=node.stated_per)

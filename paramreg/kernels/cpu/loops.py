@@ -35,7 +35,7 @@ class EarlyLoop(NamedTuple):
 def element_outputs(kernel: Kernel) -> dict[Buffer | Total, Expr]:
     """Return what each element stores, or adds to a sum."""
     stores = {buffer: node for buffer, node in kernel.stores.items() if buffer.per == Per.ELEMENT}
-    return {**stores, **kernel.totals, **kernel.column_sums}
+    return dict([*stores.items(), *kernel.totals.items(), *kernel.column_sums.items()])
 
 
 def early_loops(kernel: Kernel) -> list[EarlyLoop]:

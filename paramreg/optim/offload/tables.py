@@ -50,7 +50,7 @@ class TouchedRowsLauncher(Launcher):
     def run_in_turn(self, kernels: Sequence[Kernel], inputs: StepInputs) -> None:
         tables = [
             (*torch.atleast_1d(self.operands[i].param, self._scratch[i]), self.grads[i])
-            for i in np.flatnonzero(self.working_on(inputs))
+            for i in np.flatnonzero(self.working_on(inputs)).tolist()
         ]
         if any(buffer.place == PARAM_PLACE for kernel in kernels for buffer in kernel.buffers):
             for table, scratch, rows in tables:

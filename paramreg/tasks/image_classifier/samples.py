@@ -57,8 +57,8 @@ class ImageSource:
                 f"{path} has no labels. An IDX file's belong in {neighbour}, and an .npz file's "
                 "in an array named 'labels' or 'y'."
             )
-        labels, codes = np.unique(images.labels, return_inverse=True)
-        return cls(path, images, labels.tolist(), codes)
+        labels, positions = np.unique(images.labels, return_inverse=True)
+        return cls(path, images, labels.tolist(), positions)
 
     def __len__(self) -> int:
         return len(self.images.pixels if isinstance(self.images, Images) else self.images)

@@ -43,7 +43,7 @@ def warm_start(
     report: Callable[[events.Event], None],
 ) -> dict[str, Origin]:
     """Load the sources in order. Return the origin of each loaded parameter, for the optimizer."""
-    origins = {}
+    origins: dict[str, Origin] = {}
     for index, start in enumerate(sources):
         chosen = selected(registry, start.select or Selector(), f"warm_start[{index}].select")
         path = _path_of(start, index)

@@ -9,7 +9,7 @@ gathered when one of its parameters is read, after the ranks have exchanged what
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -48,10 +48,10 @@ class Unit:
     def __init__(self, infos: Sequence[ParamInfo], mesh: Any, device: torch.device) -> None:
         self.names = [info.name for info in infos]
         # FSDP2 gets a module outside the model, so that its hooks never run.
-        self.module: Any = nn.Sequential(nn.ParameterList(info.param for info in infos))
+        module = nn.Sequential(nn.ParameterList(info.param for info in infos))
         is_half = infos[0].param.dtype in HALF_DTYPES
         policy = MixedPrecisionPolicy(reduce_dtype=torch.float32 if is_half else None)
-        fully_shard(self.module, mesh=mesh, mp_policy=policy)
+        self.module = cast(Any, fully_shard(module, mesh=mesh, mp_policy=policy))
         self.module.to_empty(device=device)
         self.module.set_reshard_after_backward(False)
         if device.type == "cpu":
