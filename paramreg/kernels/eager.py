@@ -126,13 +126,15 @@ class _TouchedRows(Memory):
 
 def evaluate(kernel: Kernel, memory: Memory, inputs: StepInputs, index: int) -> None:
     """Run a kernel on one tensor, whose position in ``inputs`` is ``index``."""
+    if not math.prod(memory.shape):  # torch has no maximum of an empty tensor or row
+        for total in kernel.totals:
+            inputs.totals[index, total.position] = -math.inf if total.op == "max" else 0
+        return
     value_of, wide = _Evaluation(kernel, memory, inputs, index), inputs.totals.dtype
     for total, node in kernel.totals.items():
         inputs.totals[index, total.position] = _total(total, value_of.elements(node), wide)
     for buffer, node in kernel.column_sums.items():
         memory.store(buffer, value_of.elements(node).sum(1, keepdim=True, dtype=wide))
-    if not math.prod(memory.shape):
-        return
     results = {buffer: value_of(node) for buffer, node in kernel.stores.items()}
     # A result may be a buffer's own memory, which another store overwrites.
     loaded = {tensor.data_ptr() for tensor in memory.tensors.values() if tensor is not None}
@@ -145,9 +147,9 @@ def evaluate(kernel: Kernel, memory: Memory, inputs: StepInputs, index: int) -> 
         memory.store(buffer, result)
 
 
-def _total(total: Total, elements: Tensor, wide: torch.dtype) -> Tensor | float:
+def _total(total: Total, elements: Tensor, wide: torch.dtype) -> Tensor:
     if total.op == "max":
-        return elements.amax() if elements.numel() else -math.inf
+        return elements.amax()
     if total.op == "norm":
         return torch.linalg.vector_norm(elements, dtype=wide).square()
     return elements.sum(dtype=wide)
