@@ -142,9 +142,9 @@ class StepOutcome:
         growth = {name: norm**2 - usual[name] ** 2 for name, norm in now.items()}
         worst_first = sorted(growth, key=growth.__getitem__, reverse=True)
         notable = _LEAST_SHARE * growth[worst_first[0]]
-        return [
-            n for n in worst_first if growth[n] >= notable or now[n] > _UNUSUAL_GROWTH * usual[n]
-        ]
+        # No usual norm is known for a parameter that was idle, or just after a resume.
+        unusual = {name for name, norm in now.items() if 0 < _UNUSUAL_GROWTH * usual[name] < norm}
+        return [name for name in worst_first if growth[name] >= notable or name in unusual]
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_norm": self._checked_norm(), "_copied": None}

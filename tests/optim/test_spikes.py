@@ -94,6 +94,11 @@ def test_the_culprits_of_a_spike_are_those_that_grew_most():
     assert skips(optimizer, [(100.1, 9.0, 1.1, 80.0)])
     assert optimizer.last_step.culprits == ["3", "1"]
 
+    resumed = start(4)
+    resumed.load_state_dict(optimizer.state_dict())
+    assert skips(resumed, [(100.0, 1.0, 1.0, 900.0)])
+    assert resumed.last_step.culprits == ["3"]
+
 
 def test_the_first_culprit_of_a_nan_is_where_it_arose():
     model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
