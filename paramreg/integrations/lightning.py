@@ -1,4 +1,4 @@
-"""Letting Lightning's fine-tuning callbacks add parameters that the optimizer already manages.
+"""Working with Lightning's fine-tuning callbacks, and with its moves of the optimizer's state.
 
 ``BaseFinetuning`` unfreezes some parameters, and then calls ``add_param_group`` with those that no
 group lists. Our groups list frozen parameters too, so it would add none, and their learning rate
@@ -9,7 +9,21 @@ gradient.
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from paramreg.registry import ParamInfo
+
+
+class HostState(dict[str, Any]):
+    """An offloaded parameter's state. A tensor that is assigned to it returns to the host at once.
+
+    At the start of a run, Lightning replaces each tensor of ``optimizer.state`` with a copy on the
+    device, which could not hold them all.
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        has_values = isinstance(value, Tensor) and not value.is_meta
+        super().__setitem__(key, value.cpu() if has_values else value)
 
 
 class FrozenParameters:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from paramreg.errors import ConfigError, RegistryError, list_names
+from paramreg.integrations import lightning
 from paramreg.kernels.launcher import Operands
 from paramreg.kernels.layout import HALF_DTYPES, master_format
 from paramreg.kernels.storage import MASTER, PARAM
@@ -63,6 +64,8 @@ class OptimizerEntry:
 
     def fit(self, resolver: Resolver) -> None:
         """Create or convert the master and the state to suit the current parameter and rule."""
+        if self.is_offloaded != isinstance(self.state, lightning.HostState):
+            self.state = (lightning.HostState if self.is_offloaded else dict)(self.state)
         info, rule, state, old = self.info, self.info.optimizer, self.state, self.resolved
         family, value = family_of(rule), info.value
         if self.family != family:

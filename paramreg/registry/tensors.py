@@ -10,7 +10,7 @@ from paramreg import communication, shards
 from paramreg.kernels.layout import HALF_DTYPES as HALF_DTYPES
 from paramreg.shards import is_sharded as is_sharded
 
-_NEVER_OFFLOADED = ("cpu", "meta")
+_NEVER_OFFLOADED = ("cpu", "meta", "mps")  # Apple's GPU uses the host's memory
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What offloading holds on each side, what it copies, and what happens when memory is short."""
 
+import copy
 import gc
 
 import pytest
@@ -45,7 +46,7 @@ def copied(sim):
 
 def test_the_device_holds_little_more_than_the_weights(transformer, sim, record_property):
     before, pinned_before = host_bytes(), sim.counts["pinned"]
-    optimizer = pr.RegistryOptimizer(transformer, LEAN, max_grad_norm=1.0)
+    optimizer = pr.RegistryOptimizer(transformer, LEAN, max_grad_norm=1.0, statistics=True)
     for _ in range(2):
         for _ in range(4):
             optimizer.backward(transformer.loss())
@@ -61,12 +62,29 @@ def test_the_device_holds_little_more_than_the_weights(transformer, sim, record_
     assert 0 < pinned <= staging.BUFFERS * staging.MAX_BUFFER_BYTES
 
 
-@pytest.mark.parametrize("max_grad_norm", [None, 1.0])
+@pytest.mark.slow
+def test_lightning_cannot_move_the_state_to_the_device(transformer):
+    moves = pytest.importorskip("lightning.fabric.utilities.optimizer")
+    optimizer = pr.RegistryOptimizer(transformer, LEAN)
+    optimizer.minimize(transformer.loss())
+    before = copy.deepcopy(optimizer.state_dict()["state"])
+    moves._optimizer_to_device(optimizer, torch.device("sim"))
+    assert transformer.peak() <= 2.5
+    torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        pytest.param({"statistics": True}, marks=pytest.mark.slow),
+        {"statistics": True, "max_grad_norm": 1.0, "skip_spikes": 6},
+    ],
+    ids=["plain", "statistics", "guarded"],
+)
 @pytest.mark.parametrize("rule", [LEAN, pr.LAMB(offload=True)], ids=["adamw", "lamb"])
-def test_a_step_copies_six_bytes_and_each_further_micro_batch_two(
-    rule, max_grad_norm, transformer, sim
-):
-    optimizer = pr.RegistryOptimizer(transformer, rule, max_grad_norm=max_grad_norm)
+def test_a_step_copies_six_bytes_and_each_further_micro_batch_two(rule, options, transformer, sim):
+    optimizer = pr.RegistryOptimizer(transformer, rule, **options)
     for backward, batches, expected in [
         (optimizer.backward, 1, 6),
         (optimizer.backward, 3, 10),
