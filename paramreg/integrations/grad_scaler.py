@@ -16,6 +16,12 @@ class GradScalerSupport:
                 f"GradScaler cannot see the sparse gradients of {list_names(waiting)}. "
                 "Use loss_scale='dynamic' instead, or sparse=False."
             )
+        if on_host := self._stepper.offloading.pending_names():
+            raise ConfigError(
+                f"GradScaler cannot see the gradients of {list_names(on_host)}, which "
+                "optimizer.backward has moved to the host. Use loss_scale='dynamic' instead, or "
+                "call scaler.scale(loss).backward()."
+            )
         # The scaler skips a step by not calling the optimizer. If it does call, the real outcome
         # replaces this one.
         self._stepper.report_skipped()

@@ -19,8 +19,8 @@ class _WithoutStreams(staging.Staging):
     def _copying(self, *_: object) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
-    def keep_until_copied(self, source: torch.Tensor) -> None:
-        pass
+    def snapshot(self, source: torch.Tensor) -> torch.Tensor:
+        return source
 
     def finish_sending(self) -> None:
         pass

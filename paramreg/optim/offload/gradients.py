@@ -56,7 +56,7 @@ class GradientCopies:
         self._start_next_buffer()
 
     def start(self, grad: Tensor, target: Tensor, adds: bool) -> None:
-        """Start to copy or add ``grad`` to ``target``. The caller may drop ``grad`` at once."""
+        """Start to copy or add ``grad`` to ``target``. The caller may then reuse ``grad``."""
         if grad.device.type != self._staging.device.type:  # a sum that was made on the host
             (target.add_ if adds else target.copy_)(grad)
             return
@@ -67,11 +67,11 @@ class GradientCopies:
             if room <= 0:
                 self._start_next_buffer()
                 continue
-            (buffer, copies), part = self._queue[-1], source[done : done + room]
+            buffer, copies = self._queue[-1]
+            part = self._staging.snapshot(source[done : done + room])
             pinned = buffer.view(self._used, len(part), part.dtype)
             with self._staging.filling(buffer):
                 pinned.copy_(part, non_blocking=True)
-            self._staging.keep_until_copied(part)
             copies.append((target[done : done + room], pinned, adds))
             self._used, done = aligned(self._used + pinned.nbytes), done + room
 

@@ -19,7 +19,7 @@ from paramreg.registry.tensors import empty_on_host
 
 
 class OffloadedGroup(LaunchGroup):
-    """Takes its gradients from the host if some are there, and otherwise from the device."""
+    """Reads all gradients on the host if some are there. If not, they travel with the weights."""
 
     def __init__(
         self,
@@ -35,13 +35,21 @@ class OffloadedGroup(LaunchGroup):
 
     def take_gradients(self, chosen: Sequence[int] | None = None) -> None:
         entries = self.entries if chosen is None else [self.entries[i] for i in chosen]
-        pending = map(self._offloading.pending_gradient, entries)
-        self._gradients_are_on_host = any(grad is not None for grad in pending)
-        if self._gradients_are_on_host:
-            with GradientCopies(self._staging) as copies:
-                for entry in entries:
-                    self._offloading.move_gradient(entry, copies)
+        pending = [e for e in entries if self._offloading.pending_gradient(e) is not None]
+        self._gradients_are_on_host = bool(pending)
+        if not pending:
+            super().take_gradients(chosen)
+            return
+        with GradientCopies(self._staging) as copies:
+            for entry in pending:  # a plain backward pass may have left more in `p.grad`
+                self._offloading.move_gradient(entry, copies)
         super().take_gradients(chosen)
+        self._copy_gradients_to_host()
+
+    def _copy_gradients_to_host(self) -> None:
+        """Give the launchers host gradients only. ``p.grad`` stays, as others may need it."""
+        self._gradients_are_on_host = True
+        self.launchers = list(map(self._with_host_gradients, self.launchers))
 
     def _gradients_of(self, index: int) -> tuple[Tensor | None, SparseGradient | None]:
         dense, rows = super()._gradients_of(index)
@@ -86,8 +94,7 @@ class OffloadedGroup(LaunchGroup):
         Gradients on the device are copied first, and the update then uses those copies.
         """
         if not self._gradients_are_on_host:
-            self._gradients_are_on_host = True
-            self.launchers = list(map(self._with_host_gradients, self.launchers))
+            self._copy_gradients_to_host()
         return [
             self._norm_launcher(each) if isinstance(each, StreamingLauncher) else each
             for each in self.launchers
@@ -98,10 +105,9 @@ class OffloadedGroup(LaunchGroup):
             return launcher
         grads = list(launcher.grads)
         with GradientCopies(self._staging) as copies:
-            for index, grad in enumerate(launcher.grads):
-                if grad is not None:
-                    host = self._offloading.host_gradient(self.entries[index])
-                    grads[index] = host.memory_for(grad)
+            for index, (entry, grad) in enumerate(zip(self.entries, launcher.grads, strict=True)):
+                if grad is not None and self._offloading.pending_gradient(entry) is None:
+                    grads[index] = self._offloading.host_gradient(entry).memory_for(grad)
                     copies.start(grad, grads[index], adds=False)
         launcher.release_gradients()
         launcher = self._launcher(launcher.grad_dtype)

@@ -28,7 +28,7 @@ class Offloading:
         self._gradients: dict[OptimizerEntry, HostGradient] = {}
 
     def _trained(self) -> list[OptimizerEntry]:
-        return [entry for entry in self._entries if entry.is_offloaded and entry.info.trainable]
+        return [entry for entry in self._entries.offloaded() if entry.info.trainable]
 
     def covers_all(self) -> bool:
         """Whether every trained parameter is offloaded."""
@@ -45,6 +45,10 @@ class Offloading:
         """Return the gradient that has been accumulated on the host since the last step."""
         gradient = self._gradients.get(entry)
         return gradient.values if gradient is not None and gradient.is_pending else None
+
+    def pending_names(self) -> list[str]:
+        """Return the names of the parameters that have a pending gradient on the host."""
+        return [entry.info.name for entry, each in self._gradients.items() if each.is_pending]
 
     def host_gradient(self, entry: OptimizerEntry) -> HostGradient:
         if not self._gradients:

@@ -91,9 +91,17 @@ class Staging:
         finally:
             buffer.copied = stream.record_event()
 
-    def keep_until_copied(self, source: Tensor) -> None:
-        """Stop the allocator from reusing a device tensor's memory while it is being fetched."""
-        source.record_stream(self._to_host)
+    def snapshot(self, source: Tensor) -> Tensor:
+        """Return a copy on the device that stays unchanged while it is being fetched.
+
+        Others may go on to write to a gradient's memory: autograd to add another gradient in
+        place, and DDP because it is part of a bucket.
+        """
+        copy = source.clone()
+        # The source may belong to another stream than the one that clones it, as under FSDP2.
+        for tensor in source, copy:
+            tensor.record_stream(self._to_host)
+        return copy
 
     def finish_sending(self) -> None:
         """Make the device's later work wait for what has been sent. The host does not wait."""

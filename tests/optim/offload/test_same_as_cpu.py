@@ -11,7 +11,6 @@ from torch import nn
 import paramreg as pr
 from paramreg import brew
 from paramreg import modifiers as m
-from paramreg.optim.offload import staging
 from tests.optim.cases import CASES, assert_identical, awkward_tensors, model_of
 
 pytestmark = pytest.mark.usefixtures("precise_muon", "small_buffers")
@@ -25,12 +24,6 @@ FORMATS = {
 }
 QUICK = {(name, "8_bits") for name in CASES} | {("adamw", each) for each in FORMATS}
 WITH_MATRIX_STAGES = ("muon", "soap", "torch_rule")
-
-
-@pytest.fixture
-def small_buffers(monkeypatch):
-    """Make the larger tensor travel in more pieces than there are buffers."""
-    monkeypatch.setattr(staging, "MAX_BUFFER_BYTES", 4096)
 
 
 class Run:
