@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from paramreg.cli.shipped import find_config
 from paramreg.errors import TrainingError
 from paramreg.experiment import load_experiment
+from paramreg.training import Interrupted
 
 WIDTHS = (32, 96, 256)
 LOG2_RATES = range(-10, -3)
@@ -32,6 +33,8 @@ def validation_loss(overrides: list[str]) -> float:
     experiment = load_experiment(find_config("shakespeare_mup"), SMALL + overrides)
     try:
         return experiment.trainer().fit()["loss"]
+    except Interrupted:
+        raise
     except TrainingError:  # it diverged
         return math.inf
 
