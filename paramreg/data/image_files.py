@@ -12,6 +12,7 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
+from paramreg.data.image_display import as_displayed, is_32_bit, values_and_white
 from paramreg.errors import DataError, import_extra, list_names
 
 _SUFFIX = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|png|p[gp]m|tiff?|webp)", re.IGNORECASE)
@@ -19,10 +20,6 @@ _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r")
 _SPLITS = {"train", "training", "test", "testing", "val", "valid", "validation", "dev"}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _MAX_PIXELS = 100_000_000
-# A 32-bit image does not record which value is white. It is one of these.
-_WHITE_LEVELS = {"F": (1, 255, 65535), "I": (255, 65535, 2**31 - 1, 2**32 - 1)}
-_OVERSHOOT = 0.25  # resampling leaves some values a little outside the range
-_TIFF_BITS, _ORIENTATION, _TIFF_SAMPLE_FORMAT = 258, 274, 339  # tag numbers
 
 
 def is_image_source(path: Path) -> bool:
@@ -56,7 +53,7 @@ class ImageFiles:
             if labelled:
                 _count_class(path, name, classes)
             with _opened(root / name) as image:
-                if _is_32_bit(image):
+                if is_32_bit(image):
                     _check_range(image, root / name, first_by_white)
                 names += (encoded := os.fsencode(name))
                 lengths.append(len(encoded))
@@ -79,14 +76,14 @@ class ImageFiles:
     def shape(self, index: int) -> tuple[int, int, int]:
         """Return an image's (channels, height, width), with 1 channel if it is grey, or else 3."""
         with _opened(self.path(index)) as image:
-            pixels = np.asarray(_as_displayed(image, "RGB"))
+            pixels = np.asarray(as_displayed(image, "RGB"))
         return 3 if np.ptp(pixels, axis=2).any() else 1, pixels.shape[0], pixels.shape[1]
 
     def read(self, index: int, shape: list[int]) -> np.ndarray:
         """Decode an image into a uint8 array of the given (channels, height, width)."""
         channels, height, width = shape
         with _opened(self.path(index)) as image:
-            image = _as_displayed(image, _MODES[channels])
+            image = as_displayed(image, _MODES[channels])
             image = image.resize((width, height), _pillow().Resampling.BILINEAR)
             return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
@@ -143,29 +140,9 @@ def _opened(path: Path) -> Iterator[Any]:
         raise DataError(f"Cannot read the image {path} ({error}). Replace or remove it.") from error
 
 
-def _is_32_bit(image: Any) -> bool:
-    is_tiff = image.format == "TIFF"
-    return image.mode == "F" or (is_tiff and image.mode == "I" and 32 in image.tag_v2[_TIFF_BITS])
-
-
-def _values_and_white(image: Any) -> tuple[np.ndarray, int]:
-    """Return a 32-bit image's values, and the lowest usual white level that covers them."""
-    values = np.asarray(image)
-    if image.mode == "I" and 2 not in image.tag_v2.get(_TIFF_SAMPLE_FORMAT, ()):
-        values = values.view(np.uint32)  # Pillow reads unsigned values as signed ones
-    low, high = float(values.min()), float(values.max())
-    white = next((w for w in _WHITE_LEVELS[image.mode] if high <= w * (1 + _OVERSHOOT)), None)
-    if white is None or low < -white * _OVERSHOOT:
-        raise DataError(
-            f"{image.filename} has values from {low:g} to {high:g}, so it is unclear which are "
-            "black and white. Scale them to lie between 0 and 1, or save 8 or 16 bits."
-        )
-    return values, white
-
-
 def _check_range(image: Any, path: Path, first_by_white: dict[int, Path]) -> None:
     """Warn if a 32-bit image is the first with its white level, and that level may be wrong."""
-    values, white = _values_and_white(image)
+    values, white = values_and_white(image)
     if white in first_by_white or not values.any():
         return
     guess = f"{path} has values up to {values.max():g}, and is read with {white} as white"
@@ -176,20 +153,3 @@ def _check_range(image: Any, path: Path, first_by_white: dict[int, Path]) -> Non
     elif values.max() < white / 16:
         warnings.warn(f"{guess}, so it is almost black. {hint}", stacklevel=2)
     first_by_white[white] = path
-
-
-def _as_displayed(image: Any, mode: str) -> Any:
-    """Return the image as a viewer shows it: rotated by its EXIF tag, in 8 bits and on white."""
-    from PIL import Image, ImageOps
-
-    if image.mode.startswith(("I", "F")):  # convert() would clip these, and not scale them
-        values, white = (
-            _values_and_white(image) if _is_32_bit(image) else (np.asarray(image), 65535)
-        )
-        scaled = (values * np.float32(255 / white)).clip(0, 255).round().astype(np.uint8)
-        exif, image = image.getexif(), Image.fromarray(scaled)
-        image.getexif()[_ORIENTATION] = exif.get(_ORIENTATION, 1)
-    image = ImageOps.exif_transpose(image)
-    if image.has_transparency_data and mode != "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert(mode)

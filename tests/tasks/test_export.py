@@ -77,8 +77,11 @@ def photos(folder, rng):
     paths = [folder / "pictures" / "ab"[number // 3] / f"{number}.png" for number in range(6)]
     for number, path in enumerate(paths):
         path.parent.mkdir(parents=True, exist_ok=True)
-        pixels = np.random.default_rng(number).integers(256, size=(9 + number, 8, 3))
-        Image.fromarray(pixels.astype(np.uint8)).save(path)
+        pixels = np.random.default_rng(number).integers(256, size=(9 + number, 8, 4))
+        forms = [np.uint8(pixels[..., :3]), np.uint8(pixels), np.uint16(257 * pixels[..., 0])]
+        exif = Image.Exif()
+        exif[0x0112] = 6 if number % 2 else 1  # to be turned clockwise, or not at all
+        Image.fromarray(forms[number % 3]).save(path, exif=exif)
     return folder / "pictures", folder / "pictures", list(map(str, paths))
 
 

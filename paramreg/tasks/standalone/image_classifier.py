@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from paramreg.data.image_display import as_displayed
+
 FOLDER = Path(__file__).parent
 FITTED = json.loads((FOLDER / "image_classifier.json").read_bytes())
 MODEL = torch.export.load(FOLDER / "model.pt2").module()  # standardized pixels -> logits
@@ -18,7 +20,7 @@ def _pixels(image: Any) -> np.ndarray:
         if np.shape(image) not in ((channels, height, width), (height, width), (width,)):
             raise ValueError(f"Expected the shape {FITTED['shape']}, got {np.shape(image)}.")
         return np.reshape(image, FITTED["shape"])
-    image = image.convert({1: "L", 3: "RGB", 4: "RGBA"}[channels])
+    image = as_displayed(image, {1: "L", 3: "RGB", 4: "RGBA"}[channels])
     image = image.resize((width, height), resample=2)  # bilinear
     pixels = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
     return pixels / 255 if FITTED["brightest"] <= 1 else pixels
@@ -26,7 +28,7 @@ def _pixels(image: Any) -> np.ndarray:
 
 @torch.no_grad()
 def predict(images: list[Any]) -> list[dict[str, Any]]:
-    """Classify 8-bit PIL images, or (channels, height, width) arrays on the training scale."""
+    """Classify PIL images, or (channels, height, width) arrays on the training scale."""
     pixels = torch.tensor(np.stack([_pixels(image) for image in images]), dtype=torch.float32)
     mean, std = torch.tensor([FITTED["mean"], FITTED["deviation"]])[..., None, None]
     probabilities, classes = MODEL((pixels - mean) / std).float().softmax(1).max(1)
