@@ -96,7 +96,7 @@ def squared_norm(storage: Storage, buffers: Mapping[int, Tensor], device: torch.
     buffers = {buffer.place: buffers[buffer.place] for buffer in kernel.buffers}
     total, of_slice = torch.zeros(2, 1, 1, dtype=sum_dtype(device), device=device)
     inputs = StepInputs(np.zeros((1, 0)), np.zeros(1, np.int64), {}, of_slice)
-    for part in _slices(buffers) if all(map(torch.numel, buffers.values())) else ():
+    for part in _slices(buffers, device) if all(map(torch.numel, buffers.values())) else ():
         part = {place: tensor.to(device) for place, tensor in part.items()}
         operands = Operands("", next(iter(part.values())), part, (1, 1, 0), 0, 0)
         evaluate(kernel, Memory(kernel, operands, {}), inputs, 0)
@@ -125,16 +125,16 @@ def _run(kernel: Kernel, value: Tensor, buffers: Mapping[int, Tensor], row_dims:
         return
     buffers = {_VALUE.place: value, **buffers}
     inputs = StepInputs(np.zeros((1, 0)), np.zeros(1, np.int64), {}, torch.zeros(1, 0))
-    for part in _slices(buffers) if row_dims else [buffers]:
+    for part in _slices(buffers, value.device) if row_dims else [buffers]:
         elements = part[_VALUE.place]
         view = 1, math.prod(elements.shape[:row_dims]), math.prod(elements.shape[row_dims:])
         evaluate(kernel, Memory(kernel, Operands("", elements, part, view, 0, 0), {}), inputs, 0)
 
 
-def _slices(buffers: Mapping[int, Tensor]) -> Iterator[Mapping[int, Tensor]]:
-    """Split all the buffers alike along their first dimension."""
+def _slices(buffers: Mapping[int, Tensor], device: torch.device) -> Iterator[Mapping[int, Tensor]]:
+    """Split all the buffers alike along their first dimension, for work on ``device``."""
     tensors = [torch.atleast_1d(tensor) for tensor in buffers.values()]
-    elements = _CPU_SLICE if tensors[0].is_cpu else _ACCELERATOR_SLICE
+    elements = _CPU_SLICE if device.type == "cpu" else _ACCELERATOR_SLICE
     rows = max(1, elements // tensors[0][0].numel())
     for parts in zip(*(tensor.split(rows) for tensor in tensors), strict=True):
         yield dict(zip(buffers, parts, strict=True))
