@@ -98,7 +98,8 @@ def _trained(run: Path, device: str | None) -> Iterator[TrainedModel]:
     experiment = load_experiment(runs.config_of(run.resolve().parents[1] if is_checkpoint else run))
     with experiment.locating_errors():
         trained = experiment.trainer().load(run, device=device)
-        if not (run / folder.WEIGHTS).exists() and ranks.rank() == 0:
+        is_finished = (run / folder.RESULT).exists() and (run / folder.WEIGHTS).exists()
+        if not (is_checkpoint or is_finished) and ranks.rank() == 0:
             complain(
                 f"warning: {run} is unfinished. Using its checkpoint of step {trained.step:,}."
             )

@@ -89,12 +89,14 @@ def claim(
             changes = _check_changes(config_of(out), experiment, allow_changed_data)
             earlier = config.read_bytes()
         _write(config, (_HEADER + to_yaml(experiment.resolved)).encode())
+        step = _newest_step(out)
         try:
             yield changes
-        except Exception as error:
-            # The trainer has rejected the changed settings, or a finished run is still as it was.
+        except BaseException as error:
+            # Undo settings that the trainer rejected, or that a finished run never got to use.
+            # Once a step has been saved under them, they are the run's own.
             is_undone = isinstance(error, ConfigError) or (out / folder.RESULT).exists()
-            if earlier is not None and is_undone:
+            if earlier is not None and is_undone and _newest_step(out) <= step:
                 _write(config, earlier)
             raise
 
@@ -147,6 +149,10 @@ def _require_ours(config: Path) -> None:
             f"{config} was not written by a run, and a run in {config.parent} would replace it. "
             "Give --out another folder."
         )
+
+
+def _newest_step(out: Path) -> int:
+    return max(checkpoints.saved_steps(out), default=0)
 
 
 def has_progress(out: Path) -> bool:

@@ -231,6 +231,14 @@ def test_a_float16_model_without_a_loss_scale_brings_a_warning(models, settings,
     assert ("Set precision.loss_scale to dynamic" in out + err) == (not more)
 
 
+def test_a_task_that_has_been_through_a_change_of_data_still_loads_its_model(settings, tmp_path):
+    other = write_lines(tmp_path / "other.jsonl", [{"text": "a b c"}])
+    stages = f"stages=[{{steps: 1}}, {{steps: 1, data: {{train: {other}}}}}]"
+    overrides = settings("tied", "train.steps=null", stages)
+    trainer = load_experiment(CONFIG, overrides).trainer(out=None)
+    assert trainer.fit() == trainer.fit()
+
+
 def test_a_quantized_model_is_refused(models, tmp_path):
     folder = shutil.copytree(models / "llama", tmp_path / "gptq")
     config = json.loads((folder / "config.json").read_text())

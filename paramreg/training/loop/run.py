@@ -103,7 +103,6 @@ class Run:
         """Train to the end, and return the result."""
         with contextlib.ExitStack() as stack:
             if self._files is not None:
-                folder.remove(self._files / folder.RESULT)
                 folder.remove(self._files / folder.FAILURE)
                 self._log = RunLog(self._files, self.progress.step, self.recipe.train.tensorboard)
                 stack.callback(self._log.close)
@@ -232,6 +231,8 @@ class Run:
         )
         if progress.is_out_of_patience(self.recipe.train):  # resumed after it had stopped early
             return
+        if progress.step < self.stage_end:
+            self._mark_unfinished()
         hyperparameters = Hyperparameters(self.learner.optimizer)
         with (
             execution.recomputing(self.learner.model, self.recipe.train.recompute),
@@ -241,6 +242,11 @@ class Run:
                 self._step(data, hyperparameters)
                 if progress.step == self.stage_end:
                     break
+
+    def _mark_unfinished(self) -> None:
+        """Done as late as possible, so that a finished run survives a mistake in an added stage."""
+        if self._files is not None:
+            folder.remove(self._files / folder.RESULT)
 
     def _remaining_steps(self) -> Generator[StepData, None, None]:
         stage, progress, train = self.stage, self.progress, self.recipe.train
@@ -370,6 +376,7 @@ class Run:
     def _finish(self) -> dict[str, Any]:
         model, strategy = self.learner.model, self.learner.strategy
         result = self.evaluator.conclude()
+        self._mark_unfinished()
         if self.out is not None:
             checkpoints.write_final(self.job, self.out, self.task, strategy.registry)
         if self._files is not None:

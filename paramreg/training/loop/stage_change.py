@@ -1,6 +1,7 @@
 """Takes the task and the model from one stage into the next."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -24,6 +25,7 @@ def next_task(
         if growth.task_files is not None and has_new_data:
             # A restored task keeps its vocabulary when it meets new data. A run that is resumed
             # here has a restored task, and one that was never interrupted must do the same.
+            task = copy.copy(task)  # the caller may train its own task again from the beginning
             task.restore(growth.task_files)
         task = stage.task(task)
         if growth.task_files is not None:

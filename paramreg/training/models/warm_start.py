@@ -46,7 +46,7 @@ def warm_start(
     origins: dict[str, Origin] = {}
     for index, start in enumerate(sources):
         chosen = selected(registry, start.select or Selector(), f"warm_start[{index}].select")
-        path = _path_of(start, index)
+        path = _path_of(start, index, report)
         try:
             index_maps, notes = _load_values(chosen, path, start, task)
             origins |= _origins(index_maps, path, start)
@@ -58,11 +58,17 @@ def warm_start(
     return origins
 
 
-def _path_of(start: WarmStart, index: int) -> Path:
+def _path_of(
+    start: WarmStart, index: int, report: Callable[[events.Event], None] = lambda event: None
+) -> Path:
     """Return what to read. A run gives its newest checkpoint, unless its final weights will do."""
     path = start.source
     if path.is_dir() and (start.optimizer_state or not (path / folder.RESULT).exists()):
-        path = checkpoints.newest_sound(path)[0] or path
+        newest, damaged = checkpoints.newest_sound(path)
+        if newest is not None and (doubt := _doubt_about(newest, damaged, path)):
+            text = f"warm_start[{index}]: Starting from {newest}. {doubt}"
+            report(events.Notice(text=text, warning=True))
+        path = newest or path
     if start.optimizer_state and path.exists() and not (path / checkpoints.MANIFEST).exists():
         raise CheckpointError(
             f"warm_start[{index}]: optimizer_state needs a checkpoint, or a run folder that has "
@@ -70,6 +76,18 @@ def _path_of(start: WarmStart, index: int) -> Path:
             key=f"warm_start[{index}].optimizer_state",
         )
     return path
+
+
+def _doubt_about(checkpoint: Path, damaged: Mapping[Path, str], run: Path) -> str:
+    """Say why this checkpoint may not hold the model that the user has in mind, if it may not."""
+    if damaged:
+        return " ".join(f"{path.name} is damaged: {problem}." for path, problem in damaged.items())
+    result = folder.read_result(run) if (run / folder.RESULT).exists() else {}
+    for key, which in [("steps", "last"), ("best_step", "best")]:
+        if key in result and (other := checkpoints.path_of(run, result[key])) != checkpoint:
+            advice = f"To start there, name {other}." if other.exists() else "It has no checkpoint."
+            return f"The run's {which} step is {result[key]:,}. {advice}"
+    return ""
 
 
 def _task_files(path: Path) -> Path | None:

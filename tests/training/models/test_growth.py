@@ -1,5 +1,8 @@
 """A user's own model grows in a warm start or a stage."""
 
+import json
+import shutil
+
 import attrs
 import pytest
 import torch
@@ -8,7 +11,7 @@ from torch import nn
 import paramreg as pr
 from paramreg.errors import CheckpointError
 from paramreg.tasks.language_model import LanguageModel
-from paramreg.training import Data, Precision, Stage, Train, WarmStart, events
+from paramreg.training import Data, Precision, Stage, Train, WarmStart, checkpoints, events
 from tests.training.toys import assert_same_run, fit_until_stopped, stop_after, weights
 
 IDS = torch.arange(4)
@@ -111,6 +114,25 @@ def test_optimizer_state_needs_a_checkpoint_and_the_same_rule(source):
     start, heard = attrs.evolve(start, source=source[0]), []
     fitted(Chain(), pr.Lion(), warm_start=[start], on_event=heard.append)
     assert "state starts afresh for '0.weight'" in heard[0].text
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("damaged", "step-00000003 is damaged"), ("gone", "last step is 3"), ("", "best step is 1")],
+)
+def test_a_warm_start_says_if_its_checkpoint_is_not_the_last_or_the_best(fault, message, tmp_path):
+    train = Train(steps=3, backend="torch", checkpoint_every=1, keep_checkpoints=3)
+    result = pr.Trainer(Chain(), optimizer=pr.Adam(), train=train, out=tmp_path).fit()
+    (tmp_path / "result.json").write_text(json.dumps(result | {"best_step": 1}))
+    last = checkpoints.path_of(tmp_path, 3)
+    if fault == "damaged":
+        (last / "weights.safetensors").write_bytes(b"")
+    elif fault == "gone":
+        shutil.rmtree(last)
+    start, heard = WarmStart(source=tmp_path, optimizer_state=True), []
+    fitted(Chain(), pr.Adam(), warm_start=[start], on_event=heard.append)
+    assert f"Starting from {checkpoints.path_of(tmp_path, 2 if fault else 3)}" in heard[0].text
+    assert message in heard[0].text
 
 
 def test_ftrl_does_not_inflate_loaded_weights_under_a_warm_up(source):
