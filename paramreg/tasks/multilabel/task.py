@@ -197,7 +197,7 @@ class Multilabel(FileTask):
         self._labels, self._leaves = labels, {label: leaf for leaf, label in enumerate(labels)}
         self._fitted_with = {name: getattr(self, name) for name in _FIXED_FOR_THE_RUN}
 
-    def grow(self, model: Any, train_data: object, batches: Batches) -> ModelHelper:
+    def grow(self, model: Any, train_data: Any, batches: Batches) -> ModelHelper:
         for name, value in self._fitted_with.items():
             if getattr(self, name) != value:
                 raise ConfigError(
@@ -210,7 +210,18 @@ class Multilabel(FileTask):
                 "order from coarse to fine, and give each one its level."
             )
         heads.grow(level, model.get_param_info("heads.1.weight").shape[1] - 1)
+        if self._restored:  # as the task is when a stage changes the data
+            self._warn_of_new_labels(train_data)
         return model
+
+    def _warn_of_new_labels(self, data: LabelledText | Joined) -> None:
+        labels = {label for batch in data.batches(256) for row in batch for label in row.labels}
+        if new := sorted(labels - self._leaves.keys()):
+            warnings.warn(
+                f"This stage's data has new labels, {list_names(new)}. A run cannot add labels, so "
+                "they are not learnt. To learn them, start a new run with a warm_start.",
+                stacklevel=2,
+            )
 
     def _heads(self, model: ModelHelper) -> Heads:
         return Heads(model, Tree.over(len(self._labels), self.levels))

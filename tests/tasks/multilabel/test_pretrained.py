@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from paramreg.errors import CheckpointError, ConfigError
+import paramreg as pr
+from paramreg.errors import CheckpointError, ConfigError, DataError
 from paramreg.experiment import load_experiment
 from paramreg.tasks.multilabel import Multilabel
+from paramreg.training import Data, Stage, Train
 from tests.tasks.multilabel.topics import WORDS, Cut, cut_after, staged
 
 transformers = pytest.importorskip("transformers")
@@ -104,3 +106,26 @@ def test_a_wrong_encoder_is_named(root, bert, tmp_path):
         shutil.copy(bert / name, tmp_path)
     with pytest.raises(ConfigError, match="tokenizer"):
         built(root, encoder=tmp_path)
+
+
+def test_an_added_token_without_an_embedding_is_named(root, bert, tmp_path):
+    folder = shutil.copytree(bert, tmp_path / "added")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["brandnew"])
+    tokenizer.save_pretrained(folder)
+    task, data, _ = built(root, encoder=folder)
+    with pytest.raises(DataError, match=r"'brandnew'.*resize_token_embeddings"):
+        task.collate([data[0]._replace(text="brandnew")])
+
+
+def test_a_stage_whose_data_has_new_labels_brings_a_warning(root, bert, tmp_path):
+    (tmp_path / "next.jsonl").write_text(json.dumps({"text": WORDS[0], "labels": ["novel"]}))
+    trainer = pr.Trainer(
+        Multilabel(encoder=bert, validation=0.0),
+        data=Data(train=root / "train.jsonl"),
+        optimizer=pr.SGD(),
+        train=Train(backend="torch"),
+        stages=[Stage(steps=1), Stage(steps=1, data=Data(train=tmp_path / "next.jsonl"))],
+    )
+    with pytest.warns(UserWarning, match="new labels, 'novel'"):
+        trainer.fit()
