@@ -48,7 +48,17 @@ def with_fast_path(kernel: Kernel) -> Kernel:
         return resolved
     fast_kernel = kernel.with_results(simplified(fast[result] for result in kernel.results))
     requires = tuple(dict.fromkeys(simplified(conditions)))
-    return attrs.evolve(resolved, fast=attrs.evolve(fast_kernel, requires=requires))
+    fast_kernel = attrs.evolve(fast_kernel, requires=requires)
+    # Simplifying can remove the last use of a value that a condition still tests. A backend would
+    # then be missing that input, since it prepares only those of the general kernel.
+    if not _inputs_of(fast_kernel) <= _inputs_of(resolved):
+        return resolved
+    return attrs.evolve(resolved, fast=fast_kernel)
+
+
+def _inputs_of(kernel: Kernel) -> set[Expr]:
+    leaves = (node for node in kernel.nodes if not node.args or node.op in ROW_REDUCTIONS)
+    return {node for node in leaves if node.op not in ("constant", "int_constant")}
 
 
 def with_arguments(node: Expr, arguments: list[Expr]) -> Expr:
