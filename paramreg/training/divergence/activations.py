@@ -131,8 +131,10 @@ def _extremes(value: Any) -> tuple[float, float]:
     low, high = math.inf, -math.inf
     for tensor in _floats(value):
         values = local(tensor.detach())
-        values = values.coalesce().values() if values.is_sparse else values
-        values = torch.view_as_real(values) if values.is_complex() else values
+        if values.layout != torch.strided:
+            values = (values.coalesce() if values.is_sparse else values).values()
+        values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+        values = values.bfloat16() if values.itemsize == 1 else values  # float8 has no aminmax
         if values.numel() and not values.is_meta:
             least, most = map(float, torch.aminmax(values))  # unlike isfinite, allocates nothing
             low, high = min(low, least), math.inf if math.isnan(most) else max(high, most)

@@ -1,9 +1,10 @@
 import math
 
+import pytest
 import torch
 from torch import nn
 
-from paramreg.training.divergence.activations import OutputWatcher
+from paramreg.training.divergence.activations import OutputWatcher, is_finite
 
 
 class Apply(nn.Module):
@@ -36,3 +37,18 @@ def test_outputs_may_be_nested_or_overwrite_the_input():
     assert first_bad(torch.neg, lambda x: {"ids": x.long(), "y": [x.sqrt()]}).module == "1"
     found = first_bad(torch.neg, lambda x: x.div_(0).neg_(), torch.neg)
     assert (found.module, found.had_bad_input) == ("1", False)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda x: x.to(torch.float8_e4m3fn),
+        lambda x: x.cfloat().conj(),
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+    ],
+)
+def test_every_kind_of_tensor_can_be_checked(convert):
+    assert is_finite(convert(torch.eye(2)))
+    assert not is_finite(convert(torch.eye(2) / 0))
