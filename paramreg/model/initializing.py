@@ -1,5 +1,6 @@
 """``initialize``: give an existing model the initial values that policies ask for."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterable, Sequence
@@ -77,7 +78,8 @@ def _draw(initializer: Initializer, seed: int, info: ParamInfo) -> Tensor:
 
 def _keep_padding_row(registry: Registry, info: ParamInfo, value: Tensor) -> None:
     """An embedding's padding row gets no gradient, so it must start as zeros."""
-    owner = unwrap(root_module(registry).get_submodule(info.name.rpartition(".")[0]))
+    path = info.name.split(".")[:-1]  # a scripted module has no get_submodule
+    owner = unwrap(functools.reduce(getattr, path, root_module(registry)))
     row = vars(owner).get("padding_idx", info.declaration.padding_row)
     if "embedding" in info.tags and value.ndim == 2 and isinstance(row, int):
         value[row] = 0
@@ -131,11 +133,14 @@ def _rescaled(
     if not 0 < own.rms < math.inf:
         return drawn
     stds = list(zip(_usual_stds(base_shape), _usual_stds(shape), strict=True))
-    to_base = _inferred_ratio(own, stds[:1] if "bias" in info.tags else stds)
+    # A constant fits a formula only by chance, and it is measured without sampling error.
+    is_constant = own.size > 1 and math.isclose(own.rms, own.largest, rel_tol=1e-4)
+    candidates = stds[:1] if "bias" in info.tags else stds
+    to_base = 1.0 if is_constant else _inferred_ratio(own, candidates)
     in_base = base.full_value() if initializer is None else _draw(initializer, seed, base)
     if not in_base.is_meta:
         usual = [to_base, 1.0, *(old / new for old, new in stds)]
-        to_base = _measured_ratio(own, _Spread.of(in_base), usual)
+        to_base = _measured_ratio(own, _Spread.of(in_base), usual, is_constant)
     factor = to_base * mup.widening(info, base).std_factor
     info.declaration.rescaled = factor, own.rms * factor
     return drawn if math.isclose(factor, applied) else value * (factor / applied)
@@ -165,9 +170,10 @@ def _inferred_ratio(own: _Spread, stds: list[tuple[float, float]]) -> float:
     return 1.0
 
 
-def _measured_ratio(own: _Spread, base: _Spread, usual: list[float]) -> float:
+def _measured_ratio(own: _Spread, base: _Spread, usual: list[float], is_constant: bool) -> float:
     """Return the same ratio as measured, or the first ``usual`` one within the sampling error."""
     if not 0 < base.rms < math.inf:
         return usual[0]
-    measured, tolerance = base.rms / own.rms, _tolerance(own.size, base.size)
+    measured = base.rms / own.rms
+    tolerance = 1e-4 if is_constant else _tolerance(own.size, base.size)
     return next((ratio for ratio in usual if abs(math.log(measured / ratio)) < tolerance), measured)

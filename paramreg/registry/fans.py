@@ -23,6 +23,8 @@ def fan_dims(info: ParamInfo) -> FanDims:
         return FanDims((), dims)
     if "embedding" in tags:
         return FanDims((), dims[1:])
+    if len(dims) > 2 and "weight" not in tags and sum(size > 1 for size in info.param.shape) < 2:
+        return FanDims((), dims)  # a vector shaped for broadcasting, such as (1, channels, 1, 1)
     if "_ConvTransposeNd" in classes or "Conv1D" in classes:  # the second is GPT-2's linear layer
         return FanDims((0, *dims[2:]), (1,))
     if "transposed" in tags:

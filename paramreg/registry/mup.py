@@ -14,7 +14,7 @@ from paramreg.registry.fans import fan_dims
 from paramreg.registry.info import ParamInfo
 from paramreg.registry.registry import Registry, require_shapes
 from paramreg.rules import Rule
-from paramreg.rules.muon import lr_adjustment
+from paramreg.rules.muon import lr_adjustment_ratio
 
 _ATTENTION = re.compile(r"attn|attention|(^|[._])(qkv|q_proj|query)", re.IGNORECASE)
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size")
@@ -105,27 +105,27 @@ def widening(info: ParamInfo, base: ParamInfo) -> Widening:
     return Widening(*(math.prod(ratios[dim] for dim in dims) for dims in fan_dims(info)))
 
 
-def rule_factors(rule: Rule, info: ParamInfo, wider: Widening) -> dict[str, float]:
+def rule_factors(rule: Rule, info: ParamInfo, base: ParamInfo) -> dict[str, float]:
     """Return the factor for each hyperparameter that must change for the wider parameter."""
-    rate = _lr_factor(rule, info, wider)
-    factors = {"lr_scale": rate}
+    wider, lr_factor = widening(info, base), _lr_factor(rule, info, base)
+    factors = {"lr_scale": lr_factor}
     if rule.reals().get("weight_decay"):
         # A decoupled decay must shrink the weights by the same fraction as in the base, and an L2
         # penalty must keep its size relative to the gradient. For SGD these are the same.
         penalty = wider.inputs / wider.outputs
-        by_kind = {"decoupled": 1 / rate, "l2": penalty, "fixed": 1}
+        by_kind = {"decoupled": 1 / lr_factor, "l2": penalty, "fixed": 1}
         factors["weight_decay"] = by_kind[_kind_of_decay(rule)]
     return {name: factor for name, factor in factors.items() if not math.isclose(factor, 1)}
 
 
-def _lr_factor(rule: Rule, info: ParamInfo, wider: Widening) -> float:
+def _lr_factor(rule: Rule, info: ParamInfo, base: ParamInfo) -> float:
+    wider = widening(info, base)
     if rule.scales_like == "sgd":
         return wider.outputs / wider.inputs
     if rule.scales_like == "adam":
         return 1 / wider.inputs
     if rule.scales_like == "muon":
-        own = rule.for_parameter(info)
-        built_in = lr_adjustment(own, info.shape) / lr_adjustment(own, info.shape, *wider)
+        built_in = lr_adjustment_ratio(rule.for_parameter(info), info.shape, base.shape)
         return math.sqrt(wider.outputs / wider.inputs) / built_in
     raise ConfigError(
         f"it cannot scale {rule!r}, the rule of {info.name!r}. Use a rule such as SGD, AdamW or "

@@ -147,6 +147,7 @@ class _Draft:
     init: Initializer | None = None
     # For each setting of a tied parameter: the last policy to set it, its value, the names matched.
     set_by: dict[str, tuple[str, Any, tuple[str, ...]]] = attrs.Factory(dict)
+    scaled: frozenset[str] = frozenset()  # its hyperparameters that a scale is still in force on
 
 
 def decide(
@@ -268,8 +269,10 @@ def _apply_policy(policy: Policy, label: str, drafts: dict[ParamInfo, _Draft]) -
         draft.tags = with_tags(draft.tags, *policy.add_tags)
         if info.computed or not effects:
             continue
-        repeated = _check_tied_conflict(draft, label, effects, names) if info.aliases else ()
-        factors = {k: v for k, v in (policy.scale or {}).items() if _scale_of(k) not in repeated}
+        factors = policy.scale or {}
+        if info.aliases:
+            repeated = _check_tied_conflict(draft, label, effects, names)
+            factors = _factors_for_tied(draft, policy, repeated)
         if policy.init is not None:
             draft.init = policy.init
         if policy.frozen is not None and _can_train(info):
@@ -282,6 +285,14 @@ def _apply_policy(policy: Policy, label: str, drafts: dict[ParamInfo, _Draft]) -
             draft.rule = changed[key][1]
         shown = _as_products(factors) + [f"init {policy.init!r}"] * (policy.init is not None)
         draft.reasons += (_reason(label, shown),)
+
+
+def _factors_for_tied(draft: _Draft, policy: Policy, repeated: list[str]) -> dict[str, float]:
+    """Return the policy's factors, without those that are in force through another name."""
+    replaced = draft.scaled if policy.optimizer is not None else policy.set or ()
+    in_force, factors = draft.scaled.difference(replaced), policy.scale or {}
+    draft.scaled = in_force.union(factors)
+    return {k: v for k, v in factors.items() if k not in in_force or _scale_of(k) not in repeated}
 
 
 def _as_products(factors: Mapping[str, float]) -> list[str]:
@@ -366,7 +377,7 @@ def _apply_mup(policy: MuP, label: str, records: Registry, drafts: dict[ParamInf
         draft, wider = drafts[info], mup.widening(info, base)
         if wider == (1, 1) or draft.rule is None or (draft.frozen and not draft.rule.scales_like):
             continue
-        factors = mup.rule_factors(draft.rule, info, wider)
+        factors = mup.rule_factors(draft.rule, info, base)
         draft.rule = _multiplied(draft.rule, factors)
         shown = _as_products(factors)
         if wider.std_factor != 1:

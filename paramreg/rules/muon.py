@@ -161,22 +161,22 @@ def _orthogonalised(hyper: Any, state: Any, stack: Tensor) -> Tensor:
     return _joined(hyper, parts)
 
 
-def lr_adjustment(
-    rule: Rule, shape: Sequence[int], fewer_inputs: float = 1, fewer_outputs: float = 1
-) -> float:
-    """Return the factor that a rule's ``adjust_lr_fn`` puts on its step. It is 1 if it has none.
+def lr_adjustment_ratio(rule: Rule, shape: Sequence[int], base_shape: Sequence[int]) -> float:
+    """Return the factor of a rule's ``adjust_lr_fn`` for ``shape``, over that for ``base_shape``.
 
-    The last two arguments divide the matrix's dimensions, to give the factor of a narrower model.
+    It is 1 for a rule without that setting. The rule's ``split`` is the one for ``shape``.
     """
     settings = rule.settings()
     if "adjust_lr_fn" not in settings:
         return 1.0
-    _, outputs, inputs = rule.matrix_view(shape)
-    if settings.get("layout") == "transposed":
-        outputs, inputs = inputs, outputs
-    outputs = _part_sizes(settings.get("split"), outputs)[0]
+    order = -1 if settings.get("layout") == "transposed" else 1
+    outputs, inputs = rule.matrix_view(shape)[1:][::order]
+    base_outputs, base_inputs = rule.matrix_view(base_shape)[1:][::order]
+    part = _part_sizes(settings.get("split"), outputs)[0]
+    if 0 in (part, inputs, base_outputs, base_inputs):
+        return 1.0
     adjust = _LR_ADJUSTMENTS[settings["adjust_lr_fn"] or "original"]
-    return adjust(outputs / fewer_outputs, inputs / fewer_inputs)
+    return adjust(part, inputs) / adjust(part * base_outputs / outputs, base_inputs)
 
 
 def _part_sizes(split: int | tuple[int, ...] | None, outputs: int) -> tuple[int, ...]:

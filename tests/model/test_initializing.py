@@ -138,3 +138,20 @@ def test_bad_input_is_refused():
     for bad in (0.02, nn.init.zeros_, init.External("weights.pt")):
         with pytest.raises(ConfigError, match=r"^init "):
             pr.Policy(init=bad)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_gets_the_same_values():
+    model, scripted = (nn.Sequential(nn.Linear(3, 3, bias=False)) for _ in range(2))
+    for each in (model, scripted := torch.jit.script(scripted)):
+        pr.initialize(each, [NORMAL])
+    assert_equal(scripted, model.state_dict())
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_constant_bias_is_not_mistaken_for_torchs_default(device):
+    base, model = nn.Linear(64, 64, device=device), nn.Linear(128, 128)
+    for layer in (base, model):
+        nn.init.constant_(layer.bias, 0.05)  # the default's standard deviation is 0.051
+    pr.initialize(model, [pr.MuP(base)])
+    assert model.bias.eq(0.05).all()

@@ -87,7 +87,8 @@ def test_at_the_base_width_nothing_changes(rule):
     ],
 )
 @pytest.mark.parametrize(("inputs", "outputs"), [(4, 4), (1, 4), (4, 1), (2, 8)])
-def test_muons_step_has_the_spectral_norm_that_mup_asks_for(muon, inputs, outputs):
+@pytest.mark.parametrize("kind", [nn.Linear, nn.Embedding])
+def test_muons_step_has_the_spectral_norm_that_mup_asks_for(muon, inputs, outputs, kind):
     def spectral_norm(layer):
         optimizer = pr.RegistryOptimizer(layer, muon, [pr.MuP(base)], backend="torch")
         nn.init.zeros_(layer.weight)
@@ -96,7 +97,9 @@ def test_muons_step_has_the_spectral_norm_that_mup_asks_for(muon, inputs, output
         optimizer.step()
         return float(layer.weight.detach().abs().max())
 
-    base, wide = nn.Linear(8, 4, bias=False), nn.Linear(8 * inputs, 4 * outputs, bias=False)
+    inputs = inputs if kind is nn.Linear else 1
+    base, wide = kind(8, 4), kind(8 * inputs, 4 * outputs)
+    base.bias = wide.bias = None
     ratio = spectral_norm(wide) / spectral_norm(copy.deepcopy(base))
     assert ratio == pytest.approx(math.sqrt(outputs / inputs), rel=0.02)
 
@@ -118,11 +121,21 @@ class Conv1D(nn.Module):
         (lambda n: nn.ConvTranspose2d(n, 3, 3), 1 / 4, 1 / 4),
         (lambda n: Conv1D(3, n), 1, 4),
         (lambda n: nn.ParameterDict({"weight": torch.randn(n, n, n)}), 1 / 4, 1),  # experts
+        (lambda n: nn.Conv2d(n, 1, 1), 1 / 4, 1 / 4),
     ],
 )
 def test_inputs_and_outputs_are_found_in_each_kind_of_layer(layer, adam, sgd):
     for rule, expected in ((pr.Adam(), adam), (pr.SGD(), sgd)):
         assert rules_of(layer(8), rule, pr.MuP(layer(2)))["weight"].lr_scale == expected
+
+
+@pytest.mark.parametrize("shape", [(1, -1, 1, 1), (1, 1, -1), (-1, 1, 1)])
+def test_a_gain_that_is_shaped_for_broadcasting_is_a_vector(shape):
+    base, model = (nn.ParameterDict({"gamma": torch.ones(n).view(shape)}) for n in (2, 8))
+    pr.initialize(model, [pr.MuP(base)])
+    assert model["gamma"].eq(1).all()
+    for rule, expected in ((pr.Adam(), 1), (pr.SGD(), 4)):
+        assert rules_of(model, rule, pr.MuP(base))["gamma"].lr_scale == expected
 
 
 @pytest.mark.parametrize(

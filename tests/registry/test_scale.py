@@ -60,3 +60,9 @@ def test_a_policy_pickled_before_it_had_scale_and_init_still_works():
     old.__setstate__({key: value for key, value in state.items() if key not in ("scale", "init")})
     assert old == pr.Policy(set={"lr": 2})
     assert pr.RegistryOptimizer(tied(), pr.SGD(), [old]).param_groups[0]["lr"] == 2
+
+
+@pytest.mark.parametrize("reset", [{"optimizer": pr.SGD(lr=4)}, {"set": {"lr": 4}}])
+def test_a_tied_parameter_keeps_its_scale_when_both_names_also_replace_the_value(reset):
+    policies = [pr.Policy(name=name, scale={"lr": 0.5}, **reset) for name in ("table.*", "head.*")]
+    assert pr.RegistryOptimizer(tied(), pr.SGD(), policies).param_groups[0]["lr"] == 2
