@@ -1,4 +1,4 @@
-"""The kernel, which is what the compiler hands to a backend: one pass over each tensor's memory.
+"""The kernel, which is what the compiler gives to a backend: one pass over each tensor's memory.
 
 A kernel is a graph of values. Each is a float in ``Kernel.compute_dtype``, a condition or an int32.
 A backend implements the arithmetic of ``rules.ops`` (``add sub mul div neg abs sqrt exp log log1p

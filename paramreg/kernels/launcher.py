@@ -1,4 +1,4 @@
-"""What the optimizer hands to a backend, and what a backend must do with it."""
+"""What the optimizer passes to a backend, and what a backend must do with it."""
 
 import math
 from abc import ABC, abstractmethod

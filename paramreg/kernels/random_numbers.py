@@ -28,7 +28,7 @@ _Q = (1.0, 2.0151328, 1.14370776, 0.192981986, 0.00754194276, 2.93094487e-05)
 
 
 def threefry(key: Sequence[Any], counter: Sequence[Any]) -> tuple[Any, Any]:
-    """Return two random 32-bit words. Each word may be an int, an int64 array or an ``Int32``."""
+    """Return two random 32-bit integers. Each may be an int, an int64 array or an ``Int32``."""
     keys = key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY
     x, y = (keys[0] + counter[0]) & _WORD, (keys[1] + counter[1]) & _WORD
     for done in range(1, 21):

@@ -13,7 +13,7 @@ _CLIP_EPS = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
 
 class CheckedGradients(NamedTuple):
-    """The result of the pass that comes before the update. Tensors are unknown to the host.
+    """The result of the pass before the update. A field is a tensor if it stays on the device.
 
     Attributes:
         factor: What the kernels multiply all gradients by. A NaN tensor makes them skip the step.

@@ -295,7 +295,7 @@ class OptimizerEntries:
             entry.matrix_owner = owner
 
     def follow_rules(self) -> bool:
-        """Take up new hyperparameters. Return False if an entry needs other state or kernels."""
+        """Use the new hyperparameters. Return False if an entry needs other state or kernels."""
         resolver = Resolver()
         for entry in self:
             rule, old = entry.info.assignment.decision.rule, entry.resolved

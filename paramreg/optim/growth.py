@@ -302,7 +302,7 @@ def _match_state_to_weights(entry: OptimizerEntry, updates: int, steps: int) -> 
 
 
 def _follow_edits(entry: OptimizerEntry, origin: Origin, updates: int, steps: int) -> None:
-    """Where a weight is not the one that was copied, stop its old state from undoing the edit."""
+    """Adjust the state of weights that were edited after copying, so that the edit lasts."""
     assert entry.resolved is not None
     value = entry.info.full_value()
     origin.index_map.copy(origin.value, copied := value.clone())

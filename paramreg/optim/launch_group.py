@@ -125,7 +125,7 @@ class LaunchGroup:
     method = resolved
 
     def follow_rules(self) -> None:
-        """Take up the entries' new rules, which must differ from the old only in their numbers."""
+        """Use the entries' new rules, which may differ from the old only in their float values."""
         rules = [entry.resolved.rule for entry in self.entries]
         distinct = {id(rule): rule for rule in rules}
         position = {key: i for i, key in enumerate(distinct)}

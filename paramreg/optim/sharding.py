@@ -135,6 +135,6 @@ def reduce_row_blocks(
 
 
 def copy_from_first_shard(values: Tensor, groups: ShardGroups) -> None:
-    """Give every rank the values of the first, whose shard is the last to be empty."""
+    """Broadcast the values of the first rank, whose shard is empty only if all of them are."""
     for group in groups:
         communication.broadcast(values, group, 0)

@@ -43,7 +43,7 @@ class SpikeWindow:
             return float(np.float32(mean + deviations * std))
 
     def observe(self, norm: float, deviations: float) -> None:
-        """Take in a step's norm. One that is zero or not finite says nothing about the level."""
+        """Record a step's norm, unless it is zero or not finite."""
         if not 0 < norm < math.inf:
             return
         if norm <= self._threshold(deviations):

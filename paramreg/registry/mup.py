@@ -174,7 +174,7 @@ def warn_of_limits(policy: MuP, model: nn.Module, bases: Mapping[ParamInfo, Para
 
 
 def _may_be_tied_head(info: ParamInfo) -> bool:
-    """Whether this is a shared embedding, and not just one that several tables share."""
+    """Whether this embedding is tied to a layer that is not itself an embedding table."""
     holders = info.keys.values()
     only_tables = all(not classes.isdisjoint(("Embedding", "EmbeddingBag")) for classes in holders)
     return {"embedding", "shared"} <= info.tags and not only_tables

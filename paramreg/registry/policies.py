@@ -364,7 +364,7 @@ def _apply_layer_decay(policy: LayerDecay, label: str, drafts: dict[ParamInfo, _
 def _compare_with_base(
     policy: MuP, records: Registry, drafts: dict[ParamInfo, _Draft]
 ) -> dict[ParamInfo, ParamInfo]:
-    """Return the base's record for each parameter. The keys show the tags that policies added."""
+    """Map each parameter, with the tags that policies have added, to its record in the base."""
     decisions = _decisions(drafts).items()
     views = [AssignedInfo(info, Assignment(decision, Owner())) for info, decision in decisions]
     bases = mup.base_records(policy, views)

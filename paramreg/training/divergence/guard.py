@@ -160,7 +160,7 @@ class Guard:
         return ""
 
     def _first_bad(self, infos: Iterable[ParamInfo]) -> str | None:
-        """Of the parameters that are not finite on some rank, name the first to have gone wrong."""
+        """Return the parameter that went wrong first, among those not finite on some rank."""
         infos = list(infos)
         by_rank = self._job.gather_numbers([is_finite(info.param) for info in infos])
         columns = zip(infos, zip(*by_rank, strict=True), strict=True)

@@ -28,8 +28,8 @@ class Onset(NamedTuple):
     ratio: float  # to its usual value, or infinity if it was not finite
 
     def describe(self) -> str:
-        size = f"{self.ratio:.3g} times the usual" if self.ratio < math.inf else "not finite"
-        return f"at step {self.step:,} its {self.quantity} was {size}"
+        amount = f"{self.ratio:.3g} times the usual" if self.ratio < math.inf else "not finite"
+        return f"at step {self.step:,} its {self.quantity} was {amount}"
 
 
 class ParameterHistory(NamedTuple):
@@ -48,7 +48,7 @@ class RecentSteps(collections.deque[RecentStep]):
     def worst_first(self) -> list[ParameterHistory]:
         """Return each parameter's norms, starting with the one that became unusual first.
 
-        Once one parameter blows up, the others soon follow, so the final sizes say little.
+        Once one parameter blows up, the others soon follow, so the final norms say little.
         """
         names = dict.fromkeys(name for step in self for name in step.statistics)
         # A NaN spreads backwards through the model, so among equals the last parameter is worst.
@@ -99,7 +99,7 @@ def _ratios_to_usual(norms: Norms) -> list[float]:
 
 
 def _find_onset(steps: list[Onset]) -> Onset | None:
-    """Return the first unusual step after which most are unusual. A passing spike is no onset."""
+    """Return the first unusual step after which most steps are unusual, so not a lone spike."""
     onset, unusual = None, 0
     for count, step in enumerate(reversed(steps), 1):
         if step.ratio > UNUSUAL_RATIO:

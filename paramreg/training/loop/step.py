@@ -46,7 +46,7 @@ class Gradients(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Update:
-    """What became of a step's gradients. The fields are those of the optimizer's ``last_step``."""
+    """The outcome of a step's update. The fields are those of the optimizer's ``last_step``."""
 
     skipped: bool
     loss_scale: float | None

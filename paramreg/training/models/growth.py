@@ -1,4 +1,4 @@
-"""Hands the values of a trained model on to the model of the next stage."""
+"""Copies the values of a trained model into the model of the next stage."""
 
 import contextlib
 import contextvars

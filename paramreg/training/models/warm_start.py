@@ -61,7 +61,7 @@ def warm_start(
 def _path_of(
     start: WarmStart, index: int, report: Callable[[events.Event], None] = lambda event: None
 ) -> Path:
-    """Return what to read. A run gives its newest checkpoint, unless its final weights will do."""
+    """Return what to read: a run's final weights if they suffice, else its newest checkpoint."""
     path = start.source
     if path.is_dir() and (start.optimizer_state or not (path / folder.RESULT).exists()):
         newest, damaged = checkpoints.newest_sound(path)
