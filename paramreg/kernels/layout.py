@@ -214,7 +214,9 @@ def layout_of(
         for prefix, declared in state_of(rule, shape).items()
         for name, each in declared.items()
     )
-    return _layout(shape, dtype, tuple(rule.matrix_view(shape)), master, wanted, state, splits)
+    if len(view := tuple(rule.matrix_view(shape))) != 3:
+        raise ConfigError(f"matrix_view must return (matrices, rows, columns), got {view}.")
+    return _layout(shape, dtype, view, master, wanted, state, splits)
 
 
 @functools.lru_cache(maxsize=4096)

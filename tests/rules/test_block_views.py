@@ -105,3 +105,12 @@ def test_column_sum_adds_up_each_column(target):
     pr.RegistryOptimizer(model, ColumnSums(), backend=target.backend).step()
     for param in model:
         torch.testing.assert_close(param.detach(), param.grad.sum(0).expand_as(param))
+
+
+def test_a_view_without_the_number_of_matrices_is_refused():
+    class TwoSizes(pr.SGD):
+        def matrix_view(self, shape):
+            return shape
+
+    with pytest.raises(ConfigError, match=r"'0': matrix_view must return .* got \(6, 4\)"):
+        pr.RegistryOptimizer(model_of(torch.zeros(6, 4)), TwoSizes())
