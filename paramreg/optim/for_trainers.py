@@ -22,12 +22,16 @@ def optimizer_for(
     return optimizer
 
 
-def share_matrix_work(optimizer: RegistryOptimizer, replicas: dist.ProcessGroup | None) -> None:
+def share_matrix_work(
+    optimizer: RegistryOptimizer, replicas: dist.ProcessGroup | None, *, with_state: bool = False
+) -> None:
     """Split the matrix stages of unsharded parameters among ranks that have equal gradients.
 
-    Each rank then keeps only its share of their state, so all ranks must call ``state_dict``.
+    Stages that have state, such as SOAP's, are split only ``with_state``. Each rank then keeps only
+    its share of that state, so all ranks must call ``state_dict``.
     """
     optimizer._stepper.replicas = replicas
+    optimizer._stepper.splits_matrix_state = with_state
     optimizer._drop_plan()
 
 

@@ -51,6 +51,12 @@ class _TensorSpec(NamedTuple):
     dtype: torch.dtype
 
 
+class _HostCopy(NamedTuple):
+    """Stands for a tensor on a GPU, which pickle would rebuild on the sender's GPU."""
+
+    tensor: Tensor
+
+
 def matrix_keys(resolved: ResolvedRule, state: Mapping[str, Any]) -> list[str]:
     """Return the keys in a parameter's ``state`` that only matrix stages use."""
     prefix = resolved.rule.foreign_prefix
@@ -88,7 +94,8 @@ def reassigned(
 
 def _peers(holder: Holder, replicas: dist.ProcessGroup | None) -> Groups:
     if is_sharded(holder.info.param):
-        return mesh_axes(holder.info.param)[0]
+        groups, splits = mesh_axes(holder.info.param)
+        return groups if any(splits) else ()  # one rank alone may save a replicated model
     # Most torch optimizers are element-wise, and cost less than sending their result would.
     shares = (
         replicas is not None and replicas.size() > 1 and not holder.resolved.rule.foreign_prefix
@@ -174,7 +181,7 @@ def _sent_from_owner(
         if position_in(owner.groups)[axis + 1 :] == owner.position[axis + 1 :]:
             dist.broadcast_object_list(message, group=group, group_src=owner.position[axis])
     values = {
-        key: value.to(device) if isinstance(value, Tensor) and not value.is_cpu else value
+        key: value.tensor.to(device) if isinstance(value, _HostCopy) else value
         for key, value in message[0].items()
     }
     specs = {key: value for key, value in values.items() if isinstance(value, _TensorSpec)}
@@ -190,6 +197,9 @@ def _sent_from_owner(
 
 
 def _described(value: Any) -> Any:
-    """Return the shape and dtype of a large tensor. Other values are sent as they are."""
-    is_large = isinstance(value, Tensor) and value.ndim > 0 and value.layout is torch.strided
-    return _TensorSpec(tuple(value.shape), value.dtype) if is_large else value
+    """Return what is pickled for a value. Of a dense tensor, that is only its shape and dtype."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.ndim > 0 and value.layout is torch.strided:
+        return _TensorSpec(tuple(value.shape), value.dtype)
+    return value if value.is_cpu or value.is_meta else _HostCopy(value.cpu())

@@ -250,7 +250,10 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
         return explain.render(explain.describe(self.registry))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state in torch's standard form. As in torch, its tensors are not copies."""
+        """Return the state in torch's standard form. As in torch, most tensors are not copies.
+
+        If the model is sharded, all ranks must call this.
+        """
         for hook in torch_private.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         self._refuse_inside_averaged("be saved")
@@ -323,7 +326,7 @@ class RegistryOptimizer(grad_scaler.GradScalerSupport, torch.optim.Optimizer):
                 self._groups.apply_writes(self.param_groups)
         if stepper.plan is None or not stepper.plan.is_current(self.state):
             stepper.plan = None  # it would keep alive the tensors that are about to be converted
-            self._entries.fit(self.state, stepper.replicas)
+            self._entries.fit(self.state, stepper.replicas if stepper.splits_matrix_state else None)
             untrained = [entry.info for entry in self._entries if not entry.resolved]
             self._groups.set_untrained(self.param_groups, untrained)
 

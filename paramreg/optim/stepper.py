@@ -57,8 +57,11 @@ class Stepper:
         counters: The optimizer-wide state, which is saved.
         plan: The launch plan. It is None until the first step, and after the model has changed.
         replicas: The ranks with equal gradients that share the work of matrix stages, or None.
+        splits_matrix_state: Whether those ranks also divide the state of matrix stages.
         last_step: The outcome of the latest step.
     """
+
+    splits_matrix_state = False
 
     def __init__(self, entries: OptimizerEntries, options: Options) -> None:
         self._entries, self.options = entries, options

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
+from torch.utils._pytree import tree_leaves
 
 import paramreg as pr
 from paramreg.registry.tensors import full_tensor, local
@@ -38,6 +39,10 @@ def make(mesh, shards_on_host=False, offload=False):
         offload_policy=CPUOffloadPolicy() if shards_on_host else OffloadPolicy(),
     )
     policies = [pr.Policy(name=f"{i}.weight", optimizer=rule) for i, rule in enumerate(RULES)]
+    # ASGD keeps scalars on its parameter's device.
+    policies.append(
+        pr.Policy(name="1.bias", optimizer=pr.TorchRule(torch.optim.ASGD, foreach=False))
+    )
     policies.append(pr.Policy(set={"offload": offload}))
     options = {"max_grad_norm": 0.5, "backend": "torch"}
     return pr.RegistryOptimizer(model, pr.LAMB(lr=0.01), policies, **options), model
@@ -62,7 +67,19 @@ def outcome(optimizer, model):
     return {key: full_tensor(value).cpu() for key, value in (model.state_dict() | tensors).items()}
 
 
+def refuse_to_pickle_device_tensors():
+    """Every receiver would allocate such a tensor on the sender's GPU."""
+    broadcast = dist.broadcast_object_list
+
+    def checked(objects, **options):
+        assert all(getattr(leaf, "is_cpu", True) for leaf in tree_leaves(objects))
+        broadcast(objects, **options)
+
+    dist.broadcast_object_list = checked
+
+
 def on_two_ranks(path):
+    refuse_to_pickle_device_tensors()
     backend = importlib.import_module("tests.simdevice.process_group").BACKEND
     muon.iteration_dtype = lambda device: torch.float64
     group = dist.new_group(backend=backend)

@@ -39,7 +39,7 @@ def check_shares_of_soap():
         calls.clear()
         optimizer, model = make(rule, place, SHAPES)
         if place is torch.clone:
-            share_matrix_work(optimizer, dist.group.WORLD)
+            share_matrix_work(optimizer, dist.group.WORLD, with_state=True)
         train(optimizer, model, place, range(3))
         shares = matrix_bytes(optimizer) / matrix_bytes(plain), len(calls) / all_calls
         assert max(shares) <= 0.3
@@ -49,6 +49,17 @@ def check_shares_of_soap():
     torch.testing.assert_close(saved(optimizer), expected, rtol=0, atol=0)
     assert matrix_bytes(optimizer) == matrix_bytes(plain)
     soap._add_to_grams = stage
+
+
+def check_one_rank_alone_can_save_a_replicated_model():
+    expected = train(*make(pr.SOAP(), torch.clone, SHAPES[-3:]), torch.clone, range(2))
+    for place in *distributors((dist.get_world_size(),), ["replicated"]), torch.clone:
+        optimizer, model = make(pr.SOAP(), place, SHAPES[-3:])
+        share_matrix_work(optimizer, dist.group.WORLD)
+        train(optimizer, model, place, range(2))
+        assert matrix_bytes(optimizer) == matrix_bytes(expected)
+        if dist.get_rank() == 0:
+            torch.testing.assert_close(saved(optimizer), saved(expected), rtol=0, atol=0)
 
 
 def check_copies_and_loading():
@@ -91,6 +102,7 @@ def check_a_failure_reaches_every_rank():
 
 def on_four_ranks():
     check_shares_of_soap()
+    check_one_rank_alone_can_save_a_replicated_model()
     check_copies_and_loading()
     check_growing()
     check_a_failure_reaches_every_rank()

@@ -27,7 +27,7 @@ class Replicated(Parallel):
     def backward(self, optimizer: RegistryOptimizer, loss: Tensor | None, last: bool) -> None:
         if self._ddp is None:
             self._ddp = self._wrap(loss)
-            share_matrix_work(optimizer, dist.group.WORLD)
+            share_matrix_work(optimizer, dist.group.WORLD, with_state=True)
         try:
             # DDP reduces gradients only if the loss has passed through its forward.
             super().backward(optimizer, self._ddp(loss) if last else loss, last)
