@@ -85,11 +85,14 @@ class CausalLM(FileTask):
 
     static_graph = True
 
-    def __init_subclass__(cls) -> None:
-        # A subclass that runs the model in its own way must say itself that its graph is static.
-        runs_model = vars(cls).keys() & {"build_model", "grow", "loss", "metrics", "closing_text"}
-        if runs_model and "static_graph" not in vars(cls):
-            cls.static_graph = False
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        # ``static_graph`` vouches only for the methods of the class that set it. A subclass or a
+        # mixin that runs the model in its own way must set it again.
+        declaring = next(base for base in cls.__mro__ if "static_graph" in vars(base))
+        for name in ("build_model", "grow", "loss", "metrics", "closing_text"):
+            if getattr(cls, name) != getattr(declaring, name, getattr(CausalLM, name)):
+                cls.static_graph = False
 
     def _fetch_files(self) -> _Files:
         self._files = self._files or _Files.fetch(self.model)

@@ -37,11 +37,25 @@ def supports(model: nn.Module, units: Sequence[str]) -> bool:
         return False
     if any(_skips_modules(name, module) for name, module in model.named_modules()):
         return False
-    return all(type(unit).forward is not nn.Module.forward for unit in find_modules(model, units))
+    modules = find_modules(model, units)
+    if not _layers_in_blocks(model).isdisjoint(modules):
+        return False
+    return all(type(unit).forward is not nn.Module.forward for unit in modules)
+
+
+def _layers_in_blocks(model: nn.Module) -> set[nn.Module]:
+    """Return the layers in a Hugging Face model's blocks, which may read their weights directly."""
+    classes = {
+        name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()
+    }
+    blocks = [module for module in model.modules() if type(module).__name__ in classes]
+    return {
+        m for block in blocks for m in block.modules() if m is not block and hasattr(m, "weight")
+    }
 
 
 def _skips_modules(name: str, module: nn.Module) -> bool:
-    """Recognize the two ways in which Hugging Face models call other modules for each batch."""
+    """Recognize the two ways in which Hugging Face models skip modules for some batches."""
     has_experts = name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict)
     return has_experts or bool(getattr(module, "layerdrop", 0))
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from paramreg.tasks.causal_lm import CausalLM
-from paramreg.training import checkpoints
+from paramreg.training import Task, checkpoints
 from tests.training.distributed.test_strategy import ROOT, assert_close_runs, of_each_rank
 from tests.training.sharded.write_release_runs import FOLDER
 from tests.training.toys import Net, Toy, assert_identical, records, weights
@@ -96,6 +96,13 @@ def test_sparse_tables_and_units_that_are_never_called_are_gathered_on_demand():
     assert not static_graph.supports(Net(Toy(sparse=True)), ["body.0"])
 
 
+def test_layers_whose_weights_a_pretrained_block_may_read_are_gathered_on_demand():
+    config = transformers.MambaConfig(vocab_size=8, hidden_size=4, num_hidden_layers=2)
+    model = transformers.MambaForCausalLM(config)
+    assert static_graph.supports(model, ["backbone.layers.0", "backbone.layers.1.mixer", "lm_head"])
+    assert not static_graph.supports(model, ["backbone.layers.0.mixer.dt_proj"])
+
+
 def test_causal_lm_claims_a_static_graph_for_no_subclass_that_runs_the_model_itself():
     class Generates(CausalLM):
         def metrics(self, model, batches):
@@ -108,8 +115,17 @@ def test_causal_lm_claims_a_static_graph_for_no_subclass_that_runs_the_model_its
         def dataset(self, path, split):
             return []
 
-    tasks = CausalLM, Generates, Promises, ReadsOtherFiles, Toy
-    assert [task.static_graph for task in tasks] == [True, False, True, True, False]
+    class OwnMetrics(Task):
+        metrics = Generates.metrics
+
+    class MixinFirst(OwnMetrics, CausalLM):
+        pass
+
+    class MixinLast(CausalLM, OwnMetrics):
+        pass
+
+    assert all(task.static_graph for task in (CausalLM, Promises, ReadsOtherFiles))
+    assert not any(task.static_graph for task in (Generates, MixinFirst, MixinLast, Toy))
 
 
 @pytest.mark.parametrize("name", ["experts", "layerdrop"])
