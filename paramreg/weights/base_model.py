@@ -68,7 +68,7 @@ class BaseModel:
             if (problem := checksums.first_problem(downloaded, expected)) is None:
                 return cls(downloaded, tuple(expected), hub)
             problems[downloaded] = problem
-        folder = next(filter(Path.is_dir, problems), folder)
+        folder = next(filter(os.path.isdir, problems), folder)
         origin = f"{hub[0]} at commit {hub[1]}" if hub else record["folder"]
         raise CheckpointError(
             f"{weights} needs the base model that it was trained on, {origin}. But in {folder}, "

@@ -46,9 +46,9 @@ def first_problem(folder: Path, expected: Mapping[str, str | None]) -> str | Non
     """Return what is wrong with the first of these files that lacks its checksum, or None."""
 
     def problem(name: str) -> str | None:
-        if not (folder / name).is_file():
-            return f"{name} is missing"
         try:
+            if not (folder / name).is_file():  # this raises in a folder that may not be entered
+                return f"{name} is missing"
             is_intact = sha256(folder / name) == expected[name]
         except OSError as error:
             return f"{name} cannot be read: {error.strerror}"

@@ -111,6 +111,8 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 def _find_base(run: Path, task: Task) -> BaseModel | None:
     """Return the base model of the run's last checkpoint, or for a new run that of its task."""
+    if (source := task.pretrained_source()) is None:
+        return None
     if steps := catalog.saved_steps(run):
         weights = catalog.path_of(run, steps[-1]) / folder.WEIGHTS
         metadata = tensor_files.open_file(weights)[1]
@@ -118,8 +120,7 @@ def _find_base(run: Path, task: Task) -> BaseModel | None:
             if base_model.METADATA_KEY in metadata:
                 return BaseModel.of_file(weights, metadata)
         return None
-    source = task.pretrained_source()
-    return None if source is None else BaseModel.find(source)
+    return BaseModel.find(source)
 
 
 def _find_in_base(

@@ -1,4 +1,6 @@
+import errno
 import json
+import os
 import shutil
 from unittest import mock
 
@@ -123,6 +125,33 @@ def test_a_base_from_the_hub_is_fetched_at_the_commit_that_was_trained_on(source
 
     with mock.patch.object(hub, "hf_hub_download", download):
         assert_identical(values(trainer.load(trainer.out)), values(trainer))
+
+
+def test_a_base_in_another_users_home_folder_counts_as_missing(source, monkeypatch):
+    (trainer := tune(source)).fit()
+    stat = os.stat
+
+    def forbidding(path, **options):
+        if str(path).startswith(str(source)):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        return stat(path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", forbidding)
+        with pytest.raises(CheckpointError, match=r"needs the base model.*Permission denied"):
+            pr.load_weights(trainer.model, trainer.out)
+
+
+def test_a_run_that_is_resumed_without_a_pretrained_source_becomes_self_contained(source):
+    class Stores(Tuned):
+        def pretrained_source(self):
+            return None
+
+    fit_until_stopped(trainer := tune(source, on_event=stop_after(2)))
+    (resumed := attrs.evolve(trainer, task=Stores(source=source), on_event=None)).fit(resume=True)
+    shutil.rmtree(source)
+    for path in (resumed.out, checkpoints.path_of(resumed.out, 4)):
+        assert_identical(values(resumed.load(path)), values(resumed))
 
 
 def test_what_differs_from_the_base_is_stored(source):
