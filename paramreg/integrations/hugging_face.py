@@ -106,6 +106,19 @@ def _check_keywords(keywords: dict[str, Any]) -> None:
         )
 
 
+def _warn_of_ignored_arguments(args: Any, default: Rule) -> None:
+    """Warn of a rate or decay that the user gave the Trainer, if ``default`` has another."""
+    settings = default.at(0).settings()
+    for argument, setting in ("learning_rate", "lr"), ("weight_decay", "weight_decay"):
+        value = getattr(args, argument)
+        if value not in (getattr(type(args), argument), settings.get(setting)):
+            warnings.warn(
+                f"The Trainer's {argument}={value} has no effect, because attach was given "
+                f"default={default!r}. Set {setting} in that rule instead.",
+                stacklevel=1,
+            )
+
+
 class _Attachment(TrainerCallback):
     """Replaces the methods of one Trainer that make, load and clip for its optimizer."""
 
@@ -164,6 +177,7 @@ class _Attachment(TrainerCallback):
             eps=args.adam_epsilon,
             weight_decay=args.weight_decay,
         )
+        _warn_of_ignored_arguments(args, default)
         policies = self.policies
         labels = [f"policies[{index}]" for index in range(len(policies))]
         if default.settings().get("weight_decay"):

@@ -87,7 +87,11 @@ def test_policies_and_keywords_refine_the_trainers_settings(tmp_path):
 
     policies = (pr.Policy(name=name, set={"lr": 0.5}) for name in ["*.norm.weight"])
     attach(trainer, policies, default=pr.Lion(lr=0.1, weight_decay=0.2))
-    registry = trainer.create_optimizer().registry
+    with (
+        pytest.warns(UserWarning, match=r"learning_rate=0\.01 has no effect"),
+        pytest.warns(UserWarning, match=r"weight_decay=0\.5 has no effect"),
+    ):
+        registry = trainer.create_optimizer().registry
     assert registry["model.norm.weight"].optimizer == pr.Lion(lr=0.5, weight_decay=0)
     assert registry["lm_head.weight"].optimizer == pr.Lion(lr=0.1, weight_decay=0.2)
 
@@ -201,7 +205,8 @@ def test_the_log_has_the_largest_update_ratio_and_prodigys_d(tmp_path):
 
     ratios, distances = [], []
     model = make_model(attention_bias=False)  # a bias that starts at zero would have a ratio of 1
-    trainer = make_trainer(tmp_path, model, save_strategy="no", max_grad_norm=0)
+    arguments = {"max_grad_norm": 0, "learning_rate": 1.0, "weight_decay": 0}  # as Prodigy's own
+    trainer = make_trainer(tmp_path, model, save_strategy="no", **arguments)
     trainer.train_dataset = runs.SAMPLES[:4]  # d grows while the gradients agree
     trainer.add_callback(Watching)
     fit(trainer, default=pr.Prodigy(d0=1e-3))
