@@ -122,8 +122,6 @@ class LaunchGroup:
         assert resolved is not None
         return resolved
 
-    method = resolved
-
     def follow_rules(self) -> None:
         """Use the entries' new rules, which may differ from the old only in their float values."""
         rules = [entry.resolved.rule for entry in self.entries]
