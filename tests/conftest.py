@@ -9,7 +9,6 @@ SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 # Between them these rules have every kind of Triton kernel, dense and sparse.
 INTERPRETED_RULES = {"adamw", "adafactor", "row_wise_adagrad"}
-EVERY_RULE_INTERPRETED = "test_float32_follows_the_oracle_at_every_step"
 
 
 def _runs_on(device, config):
@@ -31,8 +30,8 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     """Leave the longest tests to CI, which sets ``PARAMREG_EVERY_KERNEL``. ``-m slow`` runs them.
 
-    Triton's interpreter is slow too, so by default it runs one test with every rule, and the other
-    tests with a few rules. ``-k triton`` runs them all.
+    Triton's interpreter is slow too, so by default it gets only a few rules. ``-k triton`` gives
+    it all of them.
     """
     if os.environ.get("PARAMREG_EVERY_KERNEL"):
         return
@@ -51,7 +50,6 @@ def _repeats_in_the_interpreter(item):
         call is not None
         and call.params.get("target") == ("triton", "cpu")
         and "case" in call.params
-        and item.originalname != EVERY_RULE_INTERPRETED
         and INTERPRETED_RULES.isdisjoint(call.id.split("-"))
     )
 

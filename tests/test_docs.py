@@ -60,6 +60,7 @@ def test_yaml_examples_load(page, tmp_path):
         load_experiment(tmp_path / page.name)
 
 
+@pytest.mark.slow
 def test_the_tours_commands_run_on_its_config(tmp_path, monkeypatch):
     tour = ROOT / "docs" / "tour.md"
     monkeypatch.chdir(tmp_path)

@@ -21,6 +21,8 @@ SOURCES = {
 }
 NAMED_TUPLE_METHODS = {"_replace", "_make", "_asdict", "_fields"}
 NOT_TORCH = {"self", "cls", "super()", "tl.standard"}
+OF_TRANSFORMERS = {"_clip_grad_norm", "_get_grad_norm", "_load_optimizer_and_scheduler"}
+OF_TRANSFORMERS |= {"_is_overflow", "_optimizers"}  # these two are Accelerate's
 
 
 def is_private(name):
@@ -62,6 +64,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
     torchs = set(private_names_used(SOURCES[Path(private.__file__)]))
     allowed = ours - torchs | NAMED_TUPLE_METHODS
     found = {str(path): set(private_names_used(tree)) - allowed for path, tree in others.items()}
+    found[str(Path(paramreg.__file__).parent / "integrations/hugging_face.py")] -= OF_TRANSFORMERS
     assert {path: names for path, names in found.items() if names} == {}
 
 

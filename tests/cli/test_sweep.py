@@ -26,6 +26,7 @@ def trials_of(folder):
     return [(trial.params, trial.state.name, trial.value) for trial in study.trials]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_ends_as_an_unbroken_one_and_its_best_config_repeats(project, monkeypatch):
     sweep = [*SWEEP, *RANGES, "--trials", 8, "--out"]
     status, out, _ = paramreg(*sweep, "whole")

@@ -24,6 +24,7 @@ def test_a_tracker_of_ones_own_is_named_in_the_config(project):
     assert "Did you mean 'mlflow'" in refusal("train", "line.yaml", "trackers=mlfow")
 
 
+@pytest.mark.slow
 def test_mlflows_own_client_reads_a_resumed_run_back(project):
     mlflow = pytest.importorskip("mlflow")
     uri = f"sqlite:///{project}/mlflow.db"

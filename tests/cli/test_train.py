@@ -256,6 +256,7 @@ def test_mistakes_are_traced_to_their_line_however_late_they_show(project, old, 
     assert expected in refusal("train", "line.yaml")
 
 
+@pytest.mark.slow
 def test_two_ranks_print_once_and_match_one(project):
     Path("mine.py").write_text(Path(tiny.__file__).read_text())
     job = subprocess.run(

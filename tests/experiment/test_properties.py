@@ -78,6 +78,7 @@ def test_any_spelling_of_a_float_is_the_one_python_reads(path, number, form):
 
 @settings(seeded, max_examples=300)
 @given(key=st.sampled_from(KEYS), value=values)
+@pytest.mark.slow
 def test_any_value_anywhere_is_refused_by_place_or_survives_being_saved(path, key, value):
     path.write_text(CONFIG)
     try:

@@ -47,6 +47,7 @@ def image_batch():
         ("microsoft/resnet-50", "AutoModelForImageClassification", resnet_tags, image_batch),
     ],
 )
+@pytest.mark.slow
 def test_a_published_model_is_tagged_rightly_and_trains_as_with_torch(name, kind, tags_of, batch):
     try:
         model = getattr(transformers, kind).from_pretrained(name)

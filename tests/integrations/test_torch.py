@@ -197,6 +197,7 @@ def test_a_distributed_checkpoint_takes_no_hidden_step_and_resumes(tmp_path, fla
     assert_identical(values(resumed[0]), parts.uninterrupted())
 
 
+@pytest.mark.slow
 def test_a_model_helper_sharded_on_two_ranks_resumes_on_one(tmp_path):
     ranks = [
         subprocess.Popen(

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -95,5 +96,6 @@ def on_rank(folder):
     check_rule(CASES["torch_rule"].rule, "torch", shard)
 
 
+@pytest.mark.slow
 def test_sharded_parameters_train_as_whole_ones_do(tmp_path):
     meshes.run_ranks((RANKS, on_rank, str(tmp_path)))

@@ -170,6 +170,7 @@ def on_rank():
     check_old_fsdp()
 
 
+@pytest.mark.slow
 def test_three_ranks():
     meshes.run_ranks((RANKS, on_rank))
 

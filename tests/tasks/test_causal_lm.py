@@ -132,6 +132,7 @@ def test_transformers_and_peft_load_the_export_and_get_the_runs_loss(
         assert dtypes == {tuned.dtype} == {torch.bfloat16 if is_half else torch.float32}
 
 
+@pytest.mark.slow
 def test_two_ranks_get_the_weights_of_one_under_each_strategy(settings, tmp_path, monkeypatch):
     common = ["precision.params=float32", "train.batch_size=3", "optimizer={type: sgd, lr: 0.1}"]
     muon = "policies=[{tags: weight, trainable: true, optimizer: {type: muon, lr: 0.01}}]"

@@ -81,6 +81,7 @@ def test_each_config_trains(trainer, name, tmp_path):
         assert log[0]["hyper"]["ftrl.l1"] < log[-1]["hyper"]["ftrl.l1"]
 
 
+@pytest.mark.slow
 def test_adult_reaches_its_score(shared):
     data = [f"data.{split}={shared(f'data/adult/{split}.csv.gz')}" for split in ("train", "test")]
     assert load_experiment(CONFIGS / "adult.yaml", data).trainer().fit()["auc"] >= 0.925

@@ -23,6 +23,7 @@ def test_a_run_resumes_exactly_and_its_folder_gives_its_score(seed, tmp_path):
     assert loaded.evaluate() == {"loss": result["loss"]}
 
 
+@pytest.mark.slow
 def test_two_ranks_resume_exactly_and_follow_one_process(tmp_path):
     command = [sys.executable, "-m", combinations.__name__, tmp_path, *map(str, SEEDS_ON_RANKS)]
     subprocess.run(command, cwd=ROOT, check=True, timeout=900)

@@ -7,7 +7,7 @@ import attrs
 import torch
 
 from paramreg.formats import HALF_DTYPES, halves
-from paramreg.formats.int32 import Int32, bits_of, select
+from paramreg.formats.int32 import Int32, bits_of, constant, select
 from paramreg.kernels.cpu.compiler import Target
 from paramreg.kernels.kernel import Kernel
 from paramreg.rules.expression import Expr, in_order
@@ -63,4 +63,5 @@ class _Conversions:
         # Near 0.5, float32 has the spacing of float16's denormals, so this addition rounds.
         denormal = bits_of(abs(value) + 0.5) - (126 << 23)
         rounded = select(magnitude < 113 << 23, denormal, normal.clamp_max(0x7C00))
-        return select(is_nan, 0x7E00, rounded) | ((bits >> 16) & 0x8000)
+        sign = constant(0) - ((bits >> 16) & 0x8000)  # extended to 32 bits, as after a load
+        return select(is_nan, 0x7E00, rounded) | sign

@@ -38,6 +38,7 @@ def run(script, cache, **env):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_rules_are_never_confused_and_cached_helpers_are_mended_when_damaged(tmp_path):
     run("check(1, 9)", tmp_path)
     both = "check(1, 9); check(2, 9)"

@@ -57,6 +57,7 @@ def stored_after_two_steps(rule, dtype, sparse, backend, device="cpu"):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_all_backends_store_the_same_bits(
     device, dtype, master, state_bits, capacity_ratio, sparse
 ):

@@ -84,6 +84,7 @@ def test_loader_workers_and_accumulation_change_nothing(root, whole):
         torch.testing.assert_close(trainer.model.state_dict(), whole[0], **tolerance)
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_from_the_start_and_from_a_boundary(root, whole, monkeypatch):
     with pytest.raises(Cut):
         staged(root, root / "resumed", on_event=cut_after(3)).fit()
@@ -198,6 +199,7 @@ def test_a_stage_cannot_undo_what_was_trained(root, second, problem):
         trainer.fit()
 
 
+@pytest.mark.slow
 def test_the_shipped_config_learns_debtags(shared):
     data = [
         f"data.{split}={shared(f'data/debtags/{split}.jsonl.gz')}" for split in ("train", "test")

@@ -93,6 +93,7 @@ def test_any_rule_resumes_exactly_from_state_that_was_not_copied_first(rule, tmp
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.parametrize(("size", "kills"), [(1, 20), (2, 3)])
+@pytest.mark.slow
 def test_a_run_killed_at_random_moments_ends_as_an_uninterrupted_one(tmp_path, size, kills):
     command = [
         sys.executable,

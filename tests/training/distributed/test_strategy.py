@@ -16,6 +16,8 @@ from tests.training.distributed import jobs
 from tests.training.levels import write_rows
 from tests.training.toys import WORDS, assert_identical, assert_same_run, records, weights
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[3]
 each_job = pytest.mark.parametrize(
     ("size", "strategy"), [(size, strategy) for size in (2, 3) for strategy in jobs.STRATEGIES]

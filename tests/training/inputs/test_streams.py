@@ -91,6 +91,7 @@ def test_a_stream_that_can_be_read_only_once_is_explained():
         list(sampler.batches(Numbers(iter(range(5))), Position()))
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     subprocess.run(

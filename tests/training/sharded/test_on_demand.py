@@ -15,6 +15,8 @@ from tests.training.distributed.test_strategy import ROOT, assert_close_runs, of
 from tests.training.sharded import jobs
 from tests.training.toys import Net, Toy, assert_identical, records, values, weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
