@@ -152,6 +152,9 @@ class Task:
     def restore(self, folder: Path) -> None:
         """Read back what ``save`` wrote. On resume and for inference, this is called first."""
 
+    def _start_new_run(self) -> None:
+        """Make ``build_model`` load pretrained weights again, if ``restore`` turned that off."""
+
     def pretrained_source(self) -> str | Path | None:
         """Return the Hugging Face model, by folder or name, that frozen parameters come from.
 

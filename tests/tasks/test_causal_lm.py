@@ -206,6 +206,18 @@ def test_predict_is_greedy_whatever_the_model_was_published_with(models, tmp_pat
     assert model.generation_config.repetition_penalty == 50.0
 
 
+def test_a_task_that_has_loaded_a_run_starts_a_new_one_from_the_pretrained_weights(
+    settings, tmp_path
+):
+    trainer = load_experiment(CONFIG, settings("tied", "train.steps=1")).trainer(
+        out=tmp_path / "first"
+    )
+    first = trainer.fit()
+    trainer.load(tmp_path / "first")
+    trainer.out = tmp_path / "second"
+    assert trainer.fit() == first
+
+
 def test_a_restored_model_is_tied_and_draws_no_random_weights(models, tmp_path):
     task = CausalLM(model=models / "tied")
     original = task.build_model(None)

@@ -256,3 +256,6 @@ class CausalLM(FileTask):
         except OSError as error:
             raise CheckpointError(f"{folder} is damaged. Copy the whole run folder.") from error
         self._restored = True
+
+    def _start_new_run(self) -> None:
+        self._restored = False

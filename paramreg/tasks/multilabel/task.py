@@ -315,3 +315,7 @@ class Multilabel(FileTask):
         else:
             self._words = HashedWords(*map(np.array, words))
         self._restored = True
+
+    def _start_new_run(self) -> None:
+        if self._restored and self._pretrained is not None:
+            self._restored, self._fitted_to = False, None

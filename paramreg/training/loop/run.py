@@ -82,6 +82,7 @@ class Run:
         if checkpoint is not None:
             self.task.restore(checkpoint / folder.TASK_FILES)
         else:
+            self.task._start_new_run()
             show_sources_to_task(recipe.warm_start, self.task)
         stage_change.warn_of_missing_files(self.stages[self.progress.stage + 1 :], report)
         self._open_data()
