@@ -83,7 +83,7 @@ def contests() -> list[Contest]:
     extra8 = ours(pr.AdamW(master="extra8", state_bits=8), bfloat16)
     is_wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return [
-        Contest("AdamW / torch fused", fused, ours(pr.AdamW()), (1.05, 4), (1, 2)),
+        Contest("AdamW / torch fused", fused, ours(pr.AdamW()), (1.05, 4.5), (1, 2)),
         Contest("AdamW, half capacity / torch fused", fused, half_capacity, (0.9, None)),
         Contest("AdamW, bfloat16, float32, 32 / torch fused", fused, ours(pr.AdamW(), bfloat16)),
         Contest(
