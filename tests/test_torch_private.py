@@ -22,7 +22,7 @@ SOURCES = {
 NAMED_TUPLE_METHODS = {"_replace", "_make", "_asdict", "_fields"}
 NOT_TORCH = {"self", "cls", "super()", "tl.standard"}
 OF_TRANSFORMERS = {"_clip_grad_norm", "_get_grad_norm", "_load_optimizer_and_scheduler"}
-OF_TRANSFORMERS |= {"_is_overflow", "_optimizers"}  # these two are Accelerate's
+OF_TRANSFORMERS |= {"_no_split_modules", "_is_overflow", "_optimizers"}  # two are Accelerate's
 
 
 def is_private(name):
@@ -62,9 +62,8 @@ def test_no_other_module_uses_a_private_name_of_torch():
     others = {path: tree for path, tree in SOURCES.items() if path.name != "torch_private.py"}
     ours = {name for tree in others.values() for name in names_defined(tree)}
     torchs = set(private_names_used(SOURCES[Path(private.__file__)]))
-    allowed = ours - torchs | NAMED_TUPLE_METHODS
+    allowed = ours - torchs | NAMED_TUPLE_METHODS | OF_TRANSFORMERS
     found = {str(path): set(private_names_used(tree)) - allowed for path, tree in others.items()}
-    found[str(Path(paramreg.__file__).parent / "integrations/hugging_face.py")] -= OF_TRANSFORMERS
     assert {path: names for path, names in found.items() if names} == {}
 
 

@@ -65,7 +65,10 @@ def export_calls(
             with path.open("wb") as file:
                 torch.export.save(program, file)
             try:
-                return _compare(torch.export.load(path).module(), model, calls, autocast)
+                with warnings.catch_warnings():  # torch 2.11 warns about its own reading
+                    warnings.filterwarnings("ignore", "The given buffer is not writable")
+                    loaded = torch.export.load(path).module()
+                return _compare(loaded, model, calls, autocast)
             except CheckpointError:
                 raise
             except Exception as error:

@@ -8,6 +8,7 @@ SMALL = ["data.train=x.txt", "task.layers=1", "task.context=8", "train.backend=t
 WIDTHS = "task.width=choice(32,256)"
 
 
+@pytest.mark.filterwarnings("ignore:.* deprecated - use")  # matplotlib 3.8 calls pyparsing so
 def test_the_shipped_config_passes_and_fails_without_mup(project):
     status, out, err = paramreg("coord-check", "shakespeare_mup", WIDTHS, *SMALL)
     assert (status, err) == (0, "")

@@ -42,7 +42,7 @@ SAVED_AS = {
     "int65535.tiff": lambda path: Image.fromarray(np.int32(GREY) * 257).save(path),
     "int32.tiff": lambda path: Image.fromarray(np.int32(GREY) * (2**31 // 255)).save(path),
     "uint32.tiff": unsigned,
-    "deep.pgm": lambda path: Image.fromarray(GREY.astype(np.uint16) * 257).save(path),
+    "deep.pgm": lambda path: Image.fromarray(GREY.astype(np.int32) * 257).save(path),
     "turned_deep.png": lambda path: turned(path, GREY.astype(np.uint16) * 257),
     "turned_float.tiff": lambda path: turned(path, GREY / np.float32(255)),
     "print.jpg": lambda path: Image.fromarray(GREY).convert("CMYK").save(path, quality=100),

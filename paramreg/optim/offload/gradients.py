@@ -78,7 +78,7 @@ class GradientCopies:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, *error: object) -> None:
         for _ in range(len(self._queue)):
             self._start_next_buffer()
 

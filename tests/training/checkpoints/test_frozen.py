@@ -205,6 +205,7 @@ def test_the_fingerprint_sees_signs_and_moved_elements(dtype):
 
 def test_causal_lm_leaves_the_base_of_a_lora_run_unless_told_to_save_it(tmp_path, monkeypatch):
     pytest.importorskip("peft")
+    pytest.importorskip("transformers", minversion="5")  # which wrote the stored tokenizer
     from tests.training.sharded.write_release_runs import finetune
 
     monkeypatch.setattr(frozen, "SMALLEST_BYTES", 0)
