@@ -3,7 +3,9 @@
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -26,6 +28,11 @@ ON_TWO_DIMENSIONS = {
     "columns_twice": [Shard(1), Shard(1)],
     "last_two": [Shard(-2), Shard(-1)],
 }
+
+
+def muon_in_float64():
+    """Ranks sum a gradient in another order, and Muon's bfloat16 iteration would magnify that."""
+    return mock.patch("paramreg.rules.muon.iteration_dtype", lambda device: torch.float64)
 
 
 def make_mesh(shape):

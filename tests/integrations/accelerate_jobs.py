@@ -15,6 +15,7 @@ import paramreg as pr
 from paramreg.errors import CheckpointError
 from paramreg.integrations.hugging_face import attach
 from tests.integrations import hugging_face_runs as runs
+from tests.meshes import muon_in_float64
 
 
 def join_as_launched():
@@ -101,10 +102,11 @@ def accelerate_under_fsdp2(folder):
         return runs.weights(model)
 
     muon, model = runs.MUON_IN_8_BITS[:1], runs.make_model()
-    alone = train(model, make_optimizer(model, muon), 0, 1, range(3))
-    for shard_first in (True, False):
-        sharded = prepared(muon, shard_first=shard_first)[1](range(3))
-        torch.testing.assert_close(sharded, alone, rtol=0, atol=1e-5)
+    with muon_in_float64():
+        alone = train(model, make_optimizer(model, muon), 0, 1, range(3))
+        for shard_first in (True, False):
+            sharded = prepared(muon, shard_first=shard_first)[1](range(3))
+            torch.testing.assert_close(sharded, alone, rtol=0, atol=1e-5)
 
     accelerator, run = prepared(runs.MUON_IN_8_BITS, shard_first=False)
     run(range(2))

@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.data import DataLoader
 
 import paramreg as pr
+from tests.meshes import muon_in_float64
 
 BATCHES = torch.randn(4, 8, 128, generator=torch.Generator().manual_seed(0))
 
@@ -66,11 +67,12 @@ def model_parallel(folder):
     os.environ["LOCAL_RANK"] = str(dist.get_rank())  # tells Lightning that the ranks are running
     alone = Module(seed=0, state_bits=32)
     optimizer = alone.configure_optimizers()
-    for batch in BATCHES:
-        alone.training_step(batch).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    sharded = weights(fit(Module(seed=0, state_bits=32), BATCHES))
+    with muon_in_float64():
+        for batch in BATCHES:
+            alone.training_step(batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        sharded = weights(fit(Module(seed=0, state_bits=32), BATCHES))
     torch.testing.assert_close(sharded, alone.state_dict(), rtol=0, atol=1e-5)
 
     expected = weights(fit(Module(seed=0, state_bits=8), BATCHES))
