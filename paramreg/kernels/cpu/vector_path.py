@@ -36,7 +36,9 @@ from paramreg.rules.expression import CONDITIONS, Expr, Per
 
 _BLOCKS_PER_SPAN = 8
 _PADDING = 80  # elements
-_BYTES_AHEAD = 1088  # not a multiple of the page size, or the lines would compete for a cache set
+# Half this distance is a tenth slower on a Zen 5. A multiple of the page size would make the lines
+# compete for a cache set.
+_BYTES_AHEAD = 2304
 
 
 class _Block(NamedTuple):
