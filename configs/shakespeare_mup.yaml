@@ -6,8 +6,12 @@ base: shakespeare
 task: {base_head_size: 8, tied_head: false}
 
 optimizer:
-  lr: {type: cosine, start: 8e-3, end: 0, warmup: 100}
+  lr: {type: cosine, start: 1.6e-2, end: 0, warmup: 100}
 
 policies:
   - {tags: norm, set: {weight_decay: 0}}
+  # The task's own 0.02 is too small for the base width. MuP scales these values from there.
+  # The head stays small, because its initial weights matter less the wider the model is.
+  - {tags: weight, exclude: {tags: head}, init: {type: normal, std: 0.12}}
+  - {tags: embedding, init: {type: normal, std: 0.3}}
   - {type: mup, base: {width: 32}, warn: false}

@@ -33,7 +33,7 @@ def test_the_shipped_config_passes_and_fails_without_mup(project):
         ([WIDTHS, "task.width=8"], "given again"),
         ([WIDTHS, "--out", "plot.txt"], ".svg"),
         (["task.width=choice(32,33)"], "multiple of heads"),
-        ([WIDTHS, "policies.1.base.widht=8"], "Did you mean 'width'"),
+        ([WIDTHS, "policies.3.base.widht=8"], "Did you mean 'width'"),
         ([WIDTHS, "policies.2={init: {type: normal, std: -1}}"], "std must be"),
     ],
 )
