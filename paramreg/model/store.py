@@ -288,10 +288,10 @@ def find(root: nn.Module, name: str) -> Tensor | nn.Module | None:
     for part in name.split("."):
         if not isinstance(found, nn.Module):
             return None
-        if part in torch_private.child_dict(found):
-            found = torch_private.child_dict(found)[part]
-        elif part in torch_private.parameter_dict(found):
-            found = torch_private.parameter_dict(found)[part]
+        if part in (children := torch_private.child_dict(found)):
+            found = children[part]
+        elif part in (parameters := torch_private.parameter_dict(found)):
+            found = parameters[part]
         else:  # a buffer, a parametrized tensor, or something behind a wrapper
             found = getattr(found, part, None)
     return found if isinstance(found, (Tensor, nn.Module)) else None

@@ -73,10 +73,13 @@ class Offloading:
             copies.start(grad, host.memory_for(grad), adds=host.is_pending)
             host.is_pending, param.grad = True, None
 
-    @contextlib.contextmanager
-    def moving_gradients(self) -> Iterator[None]:
+    def moving_gradients(self) -> contextlib.AbstractContextManager[None]:
         """Within this block, a gradient leaves the device as soon as autograd has completed it."""
         entries = list(filter(_may_leave_device, self._trained()))
+        return self._moving_gradients_of(entries) if entries else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _moving_gradients_of(self, entries: list[OptimizerEntry]) -> Iterator[None]:
         lock = threading.Lock()  # autograd runs the hooks on a thread for each device
 
         @torch.no_grad()
