@@ -10,8 +10,9 @@ optimizer:
 
 policies:
   - {tags: norm, set: {weight_decay: 0}}
-  # The task's own 0.02 is too small for the base width. MuP scales these values from there.
-  # The head stays small, because its initial weights matter less the wider the model is.
+  # These values and the rate were tuned at the base width, on the first 90% of the text. They
+  # replace the task's own, which shrink with depth for the layers that add to the residual stream.
+  # The head keeps its 0.02. With more, its output would change most in the narrowest models.
   - {tags: weight, exclude: {tags: head}, init: {type: normal, std: 0.12}}
   - {tags: embedding, init: {type: normal, std: 0.3}}
   - {type: mup, base: {width: 32}, warn: false}

@@ -34,7 +34,7 @@ def test_the_shipped_config_passes_and_fails_without_mup(project):
         ([WIDTHS, "--out", "plot.txt"], ".svg"),
         (["task.width=choice(32,33)"], "multiple of heads"),
         ([WIDTHS, "policies.3.base.widht=8"], "Did you mean 'width'"),
-        ([WIDTHS, "policies.2={init: {type: normal, std: -1}}"], "std must be"),
+        ([WIDTHS, "policies.4={init: {type: normal, std: -1}}"], "std must be"),
     ],
 )
 def test_bad_arguments_are_refused(project, arguments, message):
