@@ -7,8 +7,8 @@ import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
-# Between them these rules have every kind of Triton kernel, dense and sparse.
-INTERPRETED_RULES = {"adamw", "adafactor", "row_wise_adagrad"}
+# Between them these rules have every kind of kernel, dense and sparse.
+SAMPLE_RULES = {"adamw", "adafactor", "row_wise_adagrad"}
 
 
 def _runs_on(device, config):
@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(config, items):
     """Leave the longest tests to CI, which sets ``PARAMREG_EVERY_KERNEL``. ``-m slow`` runs them.
 
     Triton's interpreter is slow too, so by default it gets only a few rules. ``-k triton`` gives
-    it all of them.
+    it all of them. A test that is marked ``slow_for_all_rules`` gets the same few.
     """
     if os.environ.get("PARAMREG_EVERY_KERNEL"):
         return
@@ -40,6 +40,9 @@ def pytest_collection_modifyitems(config, items):
         left_out.update(filter(_repeats_in_the_interpreter, items))
     if "slow" not in config.option.markexpr:
         left_out.update(item for item in items if item.get_closest_marker("slow"))
+    if "slow" not in config.option.markexpr and not _runs_on("gpu", config):
+        sampled = (item for item in items if item.get_closest_marker("slow_for_all_rules"))
+        left_out.update(item for item in sampled if not _has_a_sample_rule(item))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 
@@ -50,8 +53,12 @@ def _repeats_in_the_interpreter(item):
         call is not None
         and call.params.get("target") == ("triton", "cpu")
         and "case" in call.params
-        and INTERPRETED_RULES.isdisjoint(call.id.split("-"))
+        and not _has_a_sample_rule(item)
     )
+
+
+def _has_a_sample_rule(item):
+    return not SAMPLE_RULES.isdisjoint(item.callspec.id.split("-"))
 
 
 def pytest_runtest_setup(item):

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from paramreg import shards
@@ -39,6 +40,7 @@ def check_regions(mesh_shape):
                 assert torch.equal(full_tensor(like_shards(sharded, region.take(full))), full)
 
 
+@pytest.mark.slow
 def test_regions_are_those_of_distribute_tensor():
     meshes.run_ranks((3, check_regions, (3,)), (4, check_regions, (2, 2)))
 

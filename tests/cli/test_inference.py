@@ -154,6 +154,7 @@ def test_a_task_exports_its_model_in_the_runs_dtype_into_a_new_folder(moved, mon
         torch.testing.assert_close(weights[name], torch.tensor(master).bfloat16(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_full_disk_is_one_message(moved, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))

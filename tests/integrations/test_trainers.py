@@ -72,6 +72,7 @@ def test_hugging_face_trainer(tmp_path, sparse):
     assert_identical(fit(seed=1, checkpoint=str(tmp_path / f"checkpoint-{HALFWAY}")), expected)
 
 
+@pytest.mark.slow
 def test_hugging_face_trainer_with_torchs_sparse_gradients(tmp_path):
     transformers = pytest.importorskip("transformers")
 

@@ -63,6 +63,7 @@ def test_float64_follows_the_oracle_closely(case, target):
     follow_oracle(case, target, torch.float64, 1e-10, steps=5)
 
 
+@pytest.mark.slow_for_all_rules
 @every_rule_in_bfloat16(and_in=torch.float16)
 def test_a_master_equals_the_float32_run_on_the_same_gradients(case, target, dtype):
     half, full = (model_of(*awkward_tensors(case.rule, device=target.device)) for _ in range(2))
@@ -80,6 +81,7 @@ def test_a_master_equals_the_float32_run_on_the_same_gradients(case, target, dty
     assert_identical(half, [master.to(dtype) for master in masters])
 
 
+@pytest.mark.slow_for_all_rules
 @every_rule_in_bfloat16(and_in=torch.float32)
 def test_masked_elements_keep_every_bit_and_the_others_train(case, target, dtype):
     masked, free = (model_of(*awkward_tensors(case.rule, device=target.device)) for _ in range(2))
@@ -104,6 +106,7 @@ def test_masked_elements_keep_every_bit_and_the_others_train(case, target, dtype
         )
 
 
+@pytest.mark.slow_for_all_rules
 @every_rule
 def test_unscaling_and_clipping_come_in_the_documented_order(case, target):
     model = model_of(*awkward_tensors(case.rule, device=target.device))

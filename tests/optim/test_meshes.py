@@ -230,6 +230,7 @@ def check_all(mesh_shape):
     check_every_rule(mesh_shape)
 
 
+@pytest.mark.slow
 def test_a_sample_of_rules_on_a_mesh_of_two_dimensions():
     meshes.run_ranks((4, check_a_sample))
 

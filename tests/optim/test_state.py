@@ -14,6 +14,7 @@ from tests.optim.cases import CASES, assert_identical, model_of, train
 NARROWABLE = {name: case.rule for name, case in CASES.items() if name != "torch_rule"}
 
 
+@pytest.mark.slow_for_all_rules
 @pytest.mark.usefixtures("precise_muon")
 @pytest.mark.parametrize("number", range(len(NARROWABLE)), ids=NARROWABLE)
 def test_every_rule_resumes_exactly_in_narrow_formats_on_any_number_of_threads(number, set_threads):

@@ -267,6 +267,7 @@ def test_every_rule_and_every_format_on_three_ranks():
     meshes.run_ranks((3, check_on_shards))
 
 
+@pytest.mark.slow
 @pytest.mark.sim
 @pytest.mark.parametrize("options", [{}, {"skip_spikes": 6}], ids=str)
 def test_offloaded_parameters_that_travel_in_chunks(options, sim, monkeypatch):

@@ -87,6 +87,7 @@ def test_adult_reaches_its_score(shared):
     assert load_experiment(CONFIGS / "adult.yaml", data).trainer().fit()["auc"] >= 0.925
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not FASHION_MNIST.exists(), reason="dataset-fashion-mnist is not installed")
 def test_fashion_mnist_learns_from_the_real_files():
     short = ["train.epochs=null", "train.steps=150"]

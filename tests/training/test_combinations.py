@@ -14,6 +14,7 @@ from tests.training.toys import assert_same_run, weights
 SEEDS_ON_RANKS = (8, 11, 15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_a_run_resumes_exactly_and_its_folder_gives_its_score(seed, tmp_path):
     combinations.train_whole_and_resumed(seed, tmp_path)

@@ -53,6 +53,7 @@ class Deep(Toy):
         return model(model[0].weight.new_ones(1, 128)).float().square().sum(), 1
 
 
+@pytest.mark.slow
 @pytest.mark.sim
 @pytest.mark.parametrize("storage", [LEAN, {}], ids=["extra8", "float32"])
 def test_building_saving_resuming_and_loading_keep_the_device_nearly_empty(storage, sim, tmp_path):
@@ -73,6 +74,7 @@ def test_building_saving_resuming_and_loading_keep_the_device_nearly_empty(stora
         assert 2 <= (sim.counts["peak"] - before) / (64 * 128 * 128) < 3
 
 
+@pytest.mark.slow
 @pytest.mark.sim
 @pytest.mark.parametrize("was_offloaded", [True, False])
 def test_the_shipped_config_resumes_with_offload_switched(

@@ -53,6 +53,7 @@ def test_rules_are_never_confused_and_cached_helpers_are_mended_when_damaged(tmp
     assert run(both, tmp_path, NUMBA_DEBUG_CACHE="1").count("data saved") == 2
 
 
+@pytest.mark.slow
 def test_without_a_cache_or_f16c_and_from_two_threads_at_once(tmp_path):
     """The cache's place is a file, and float16 is converted in software."""
     (tmp_path / "file").touch()
@@ -72,6 +73,7 @@ def test_without_a_cache_or_f16c_and_from_two_threads_at_once(tmp_path):
     run(script, tmp_path / "file", NUMBA_CPU_NAME="generic")
 
 
+@pytest.mark.slow
 def test_process_settings_survive_and_a_forked_child_can_step(tmp_path):
     script = """
         import multiprocessing, os

@@ -44,6 +44,7 @@ def test_it_passes_only_if_every_chosen_part_does(check_gpu):
     assert not status and written.startswith("a rehearsal on the CPU; Python")
 
 
+@pytest.mark.slow
 def test_a_part_that_hangs_is_stopped_and_keeps_its_figures(check_gpu):
     programs = {"dense": "import time; print('2.5x'); time.sleep(600)"}
     status, written = check_gpu(programs, "--rehearse", "--seconds", "2")

@@ -73,6 +73,7 @@ def test_lightning_cannot_move_the_state_to_the_device(transformer):
     torch.testing.assert_close(optimizer.state_dict()["state"], before, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

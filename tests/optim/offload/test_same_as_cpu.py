@@ -79,6 +79,7 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours.tensors(), theirs.tensors(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.slow_for_all_rules
 @pytest.mark.parametrize(
     ("name", "storage"),
     [

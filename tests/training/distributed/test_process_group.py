@@ -24,6 +24,7 @@ def test_each_attempt_has_a_name_of_its_own_whatever_earlier_ones_have_left():
     assert len(set.union(*names)) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failed", [False, True])
 def test_a_rank_that_has_failed_calls_no_nccl_collective_at_exit(failed, monkeypatch):
     monkeypatch.delattr("sys.last_value", raising=False)  # pytest sets it when a test fails

@@ -52,6 +52,7 @@ def test_a_streamed_run_resumes_exactly(tmp_path, remembers):
     assert sum(data.reads for data in last.task.opened[:3]) == (14 if remembers else 50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(40))
 def test_any_position_gives_the_batches_that_follow_it(seed):
     draw = random.Random(seed)

@@ -96,6 +96,7 @@ def assert_builds_alike(build):
     return held
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [layers, initializers, helper, under_inference_mode, gpt2])
 def test_values_are_those_of_an_ordinary_build_and_take_no_memory(build):
     assert assert_builds_alike(build) == []
