@@ -53,7 +53,9 @@ class _Levels(NamedTuple):
 
     def position_of(self, bits: Int32) -> Expr:
         """Return the level of these bits, in units of ``1 / _LEVEL``, raised to the lowest one."""
-        position = (bits - self.start).to_float() * (_LEVEL / self.spacing.to_float())
+        # With bounds of zero, `start` is -1. CUDA's NaN, 0x7FFFFFFF, would then wrap around.
+        distance = bits - self.start.clamp_min(0)
+        position = distance.to_float() * (_LEVEL / self.spacing.to_float())
         lowest = ops.where(self.signed, 0, _LEVEL)
         return ops.where(position > lowest, position, lowest)
 

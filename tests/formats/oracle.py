@@ -126,7 +126,8 @@ def write_8_bit_state(values, random):
     starts = range(0, values.shape[1], BLOCK)
     bounds = np.array([[_block_bounds(row[i : i + BLOCK]) for i in starts] for row in values])
     has_sign, offset, start, spacing = _levels(bounds, values.shape[1])
-    distance = signed(bits(abs(values) + offset) - start, 32).astype(np.float32)
+    # The release subtracted in 32 bits, and so lost one NaN, 0x7FFFFFFF, when `start` was -1.
+    distance = (bits(abs(values) + offset) - start).astype(np.float32)
     position = distance * (np.float32(65536) / spacing.astype(np.float32))
     position = np.clip(position, 65536 * ~has_sign, 65536 * np.where(has_sign, 127, 255))
     level = (position.astype(np.int64) + random) >> 16

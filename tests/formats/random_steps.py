@@ -21,7 +21,7 @@ SPECIAL_BITS = [
     *(0x00FFFFFF, 0x01000000, 0x01000001),  # around the least magnitude of an ordinary block
     *(0x7E7FFFFF, 0x7E800000, 0x7E800001, 0x7F7F8000, 0x7F7FFFFF),  # around the largest ones
     *(0x33000000, 0x38800000, 0x387FFFFF, 0x477FE000, 0x477FF000),  # around float16's limits
-    *(0x7F800000, 0x7FC00000, 0x7FFFF000),  # infinity and NaN
+    *(0x7F800000, 0x7FC00000, 0x7FFFF000, 0x7FFFFFFF),  # infinity and NaN
 ]
 
 
