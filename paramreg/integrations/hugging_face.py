@@ -21,7 +21,8 @@ from paramreg.optim.for_trainers import estimated_distance, optimizer_for
 from paramreg.optim.optimizer import RegistryOptimizer
 from paramreg.optim.stepper import Options
 from paramreg.registry import Policy, Registry
-from paramreg.registry.policies import AnyPolicy, as_policies, check_rule, decide
+from paramreg.registry.deciding import decide
+from paramreg.registry.policies import AnyPolicy, as_policies, check_rule
 from paramreg.rules import AdamW, Rule
 
 __all__ = ["attach"]

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from paramreg.errors import ConfigError, RegistryError, list_names
 from paramreg.model.values import draw
 from paramreg.registry import ParamInfo, Registry, mup
+from paramreg.registry.deciding import decide_initial_values
 from paramreg.registry.init import Initializer
 from paramreg.registry.modules import unwrap
-from paramreg.registry.policies import AnyPolicy, decide_initial_values
+from paramreg.registry.policies import AnyPolicy
 from paramreg.registry.registry import registry_of, require_shapes, root_module
 from paramreg.registry.tensors import full_tensor
 

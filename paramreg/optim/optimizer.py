@@ -25,8 +25,9 @@ from paramreg.optim.outcome import StepOutcome
 from paramreg.optim.stepper import Options, Stepper
 from paramreg.optim.unused_settings import unused_settings
 from paramreg.registry import ParamInfo, Policy, Registry
+from paramreg.registry.deciding import decide
 from paramreg.registry.decisions import Decision
-from paramreg.registry.policies import AnyPolicy, decide
+from paramreg.registry.policies import AnyPolicy
 from paramreg.registry.registry import registry_of, require_shapes
 from paramreg.rules import Rule
 

@@ -13,8 +13,9 @@ from paramreg.errors import ConfigError, DataError
 from paramreg.optim import RegistryOptimizer, optimizer_for
 from paramreg.optim.optimizer import require_parameters
 from paramreg.registry import MuP, ParamInfo, Policy, Registry
+from paramreg.registry.deciding import decide
 from paramreg.registry.decisions import Decision
-from paramreg.registry.policies import AnyPolicy, decide
+from paramreg.registry.policies import AnyPolicy
 from paramreg.rules import Rule
 from paramreg.rules.base import common, wants_offload
 from paramreg.schedules import Real, in_stage, is_open_ended

@@ -12,7 +12,7 @@ import paramreg as pr
 from paramreg import Policy, brew
 from paramreg.errors import ConfigError
 from paramreg.optim import optimizer_for
-from paramreg.registry.policies import decide
+from paramreg.registry.deciding import decide
 
 SGD, ADAM = pr.SGD(lr=0.5), pr.AdamW(lr=0.25)
 
