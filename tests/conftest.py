@@ -40,9 +40,9 @@ def pytest_collection_modifyitems(config, items):
         left_out.update(filter(_repeats_in_the_interpreter, items))
     if "slow" not in config.option.markexpr:
         left_out.update(item for item in items if item.get_closest_marker("slow"))
-    if "slow" not in config.option.markexpr and not _runs_on("gpu", config):
-        sampled = (item for item in items if item.get_closest_marker("slow_for_all_rules"))
-        left_out.update(item for item in sampled if not _has_a_sample_rule(item))
+        if not _runs_on("gpu", config):
+            sampled = (item for item in items if item.get_closest_marker("slow_for_all_rules"))
+            left_out.update(item for item in sampled if not _has_a_sample_rule(item))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

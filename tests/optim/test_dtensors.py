@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 
 import paramreg as pr
-from paramreg.rules import muon
 from tests import meshes
 from tests.optim.cases import CASES
 
@@ -61,7 +60,7 @@ def on_rank(folder):
     from torch.distributed.fsdp import fully_shard
 
     mesh = meshes.make_mesh((RANKS,))
-    muon.iteration_dtype = lambda device: torch.float64
+    meshes.muon_in_float64().start()
 
     def shard(model, **options):
         return fully_shard(model, mesh=mesh, **options)

@@ -13,7 +13,6 @@ from torch.utils._pytree import tree_leaves
 
 import paramreg as pr
 from paramreg.registry.tensors import full_tensor, local
-from paramreg.rules import muon
 from tests import meshes
 from tests.optim.test_meshes import draw
 
@@ -81,7 +80,7 @@ def refuse_to_pickle_device_tensors():
 def on_two_ranks(path):
     refuse_to_pickle_device_tensors()
     backend = importlib.import_module("tests.simdevice.process_group").BACKEND
-    muon.iteration_dtype = lambda device: torch.float64
+    meshes.muon_in_float64().start()
     group = dist.new_group(backend=backend)
     with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
         dist.all_reduce(torch.ones(1), group=group)

@@ -19,7 +19,6 @@ from torch.distributed.tensor.parallel import (
 import paramreg as pr
 from paramreg import modifiers, ops
 from paramreg.registry.tensors import full_tensor
-from paramreg.rules import muon
 from tests import meshes
 from tests.optim.cases import CASES, model_of
 
@@ -126,7 +125,7 @@ def every_rule():
 
 
 def distributors(mesh_shape, names=None):
-    muon.iteration_dtype = lambda device: torch.float64
+    meshes.muon_in_float64().start()
     mesh = meshes.make_mesh(mesh_shape)
     placements = meshes.placements_on(mesh)
     return [meshes.distributor(mesh, placements[name]) for name in names or placements]
@@ -181,7 +180,7 @@ def network():
 
 def check_fsdp_over_tensor_parallelism(rules):
     mesh = meshes.make_mesh((2, 2))
-    muon.iteration_dtype = lambda device: torch.float64
+    meshes.muon_in_float64().start()
     for rule in rules:
         plain, sharded = network(), network()
         plan = {

@@ -24,7 +24,7 @@ SHAPES = [(31, 141), (7, 20, 33), (2, 5), (10,)]
 
 
 def row_sharder():
-    muon.iteration_dtype = lambda device: torch.float64
+    meshes.muon_in_float64().start()
     return meshes.distributor(meshes.make_mesh((RANKS,)), [Shard(0)])
 
 
